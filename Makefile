@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: setup demo serve lint test test-full test-gpu bench
+
+setup: $(VENV)/.ready
+
+$(VENV)/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.ready-dev: $(VENV)/.ready
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/tunecast run configs/demo.yaml
+	@echo; echo "Try it: $(BIN)/tunecast chat configs/demo.yaml"
+
+serve: setup
+	$(BIN)/tunecast serve
+
+lint: $(VENV)/.ready-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: $(VENV)/.ready-dev
+	$(BIN)/pytest -n 2 --dist worksteal
+
+test-full: $(VENV)/.ready-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not gpu'
+
+# With no network, use the Python that is there: make test-gpu BIN=/usr/bin
+test-gpu:
+	PYTHONPATH=pipeline:flows $(BIN)/python3 -m pytest -m gpu tests/test_training.py
+
+# BENCH names some of: train, train-long, export, overhead, verify, rows
+bench:
+	PYTHONPATH=pipeline:flows:tests $(BIN)/python3 -m benchmarks $(BENCH)

@@ -1,0 +1,19 @@
+# make demo
+#
+# Teaches SmolLM2 to answer a spoken request with a home-automation command. demo.csv is model-written.
+name: demo
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: demo.csv
+  system: Reply with a command.
+  prompt: "{request}"
+  response: "{command}"
+  holdout: 0.12
+train:
+  learning_rate: 1.5e-3
+  batch_size: 8
+  epochs: 2
+  max_length: 128
+  eval_steps: 20
+export:
+  quants: [Q4_K_M]

@@ -1,0 +1,1 @@
+"""Tunecast under Prefect: the flows, their deployments and the command line."""

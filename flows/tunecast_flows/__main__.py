@@ -1,0 +1,3 @@
+from tunecast_flows.cli import main
+
+main()

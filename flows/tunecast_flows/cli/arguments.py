@@ -1,0 +1,99 @@
+"""The command line's grammar. It imports nothing heavy, so that `--help` is instant."""
+
+import argparse
+import importlib.metadata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from tunecast.errors import InputError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{self.prog}: {message}. See `{self.prog} --help`.")
+
+
+def _row_count(text: str) -> int | None:
+    if text != "all" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"takes a number or `all`, not {text}")
+    return None if text == "all" else int(text)
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    top = _Parser(
+        prog="tunecast",
+        description="Fine-tune with QLoRA, export to GGUF, and show that it is the model that was trained.",
+    )
+    top.add_argument("--version", action="version", version=importlib.metadata.version("tunecast"))
+    top.add_argument("--json", action="store_true", help="print one JSON object")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, does: str, config: bool = True) -> argparse.ArgumentParser:
+        parser = commands.add_parser(name, help=does, description=does, allow_abbrev=False)
+        parser.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object")
+        if config:
+            parser.add_argument("config", metavar="CONFIG", help="a YAML file")
+            parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.rank=32")
+        return parser
+
+    init = command("init", "write a commented config that fits a data file", config=False)
+    init.add_argument("data", metavar="DATA")
+    init.add_argument("-o", "--output", type=Path, metavar="CONFIG", help="default: the data file's name, as .yaml")
+    init.add_argument("--model", help="a hub id or a folder")
+    preview = command("preview", "show rows as the model sees them, with the trained parts marked")
+    preview.add_argument("--rows", type=_row_count, default=3, metavar="N|all")
+    command("plan", "say what would run and why; run nothing")
+    run = command("run", "train, export and check: everything that is not cached")
+    export = command("export", "as run, but never train; CONFIG may be an adapter's id from `cache ls`")
+    for parser in (run, export):
+        parser.add_argument("--redo", metavar="STAGE", help="run this stage again although it is cached")
+        parser.add_argument("--no-prefect", action="store_true", help="run the stages without a Prefect server")
+
+    verify = command("verify", "check any GGUF, ours or not", config=False)
+    verify.add_argument("file", type=Path, metavar="FILE.gguf")
+    verify.add_argument(
+        "--against", metavar="MODEL", help="a folder or hub id to compare ids, prompts and probabilities with"
+    )
+    repair = command(
+        "repair", "mend a GGUF's tokenizer, template and stop tokens; tensors stay as they are", config=False
+    )
+    repair.add_argument("file", type=Path, metavar="FILE.gguf")
+    repair.add_argument("--tokenizer", required=True, metavar="MODEL", help="a folder or hub id")
+    repair.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.gguf")
+
+    chat = command("chat", "talk to the exported file")
+    chat.add_argument("--temperature", type=float, default=0, help="default: 0, the likeliest answer")
+    ollama = command("ollama", "create the model in your Ollama, and check its prompts and answers there")
+    ollama.add_argument("--name", help="the model's name in Ollama; default: the run's")
+    for parser in (chat, ollama):
+        parser.add_argument("--quant", help="default: the smallest file")
+    push = command("push", "upload the files that passed to the Hugging Face Hub, privately")
+    push.add_argument("--repo", metavar="USER/NAME", help="default: the run's name, under your account")
+    push.add_argument("--public", action="store_true")
+    push.add_argument("--with-report", action="store_true", help="also upload the report, which quotes held-out rows")
+    command("releases", "list what this config has published")
+    command("restore", "put an earlier release back in the output folder").add_argument(
+        "--release", type=int, required=True, metavar="N"
+    )
+
+    cache = command("cache", "list, check or clean the store", config=False)
+    cache.add_argument("action", choices=("ls", "check", "gc"))
+    cache.add_argument("--adapter", action="append", default=[], metavar="ID", help="gc: remove this adapter too")
+    cache.add_argument(
+        "--keep", type=int, default=3, metavar="N", help="gc: releases to keep for each name; default: 3"
+    )
+    cache.add_argument("--dry-run", action="store_true", help="gc: only say what would go")
+    doctor = command("doctor", "show hardware, versions, toolchain and free space", config=False)
+    doctor.add_argument("--fetch", action="store_true", help="install the toolchain now")
+    doctor.add_argument(
+        "--build", action="store_true", help="build llama.cpp for this machine, which speeds up the checks"
+    )
+    command("serve", "start Prefect with the deployments", config=False).add_argument("--port", type=int)
+
+    # argparse does not gather positional arguments that follow an option.
+    options, rest = top.parse_known_args(argv or ["--help"])
+    if rest and (not hasattr(options, "overrides") or any(word.startswith("-") for word in rest)):
+        top.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.overrides = [*getattr(options, "overrides", ()), *rest]
+    return options

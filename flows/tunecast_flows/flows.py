@@ -1,0 +1,91 @@
+"""The Prefect flows. Each stage of `tunecast.job.steps` becomes one task run.
+
+The cache is Tunecast's own store. Prefect's reports Cached for a deleted folder, discards the training's entry
+when a later task fails, and its file lock hangs after `kill -9`.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from prefect import flow, get_run_logger, task
+from prefect.artifacts import create_markdown_artifact, create_table_artifact
+from prefect.cache_policies import NO_CACHE
+from prefect.deployments import run_deployment
+from prefect.states import Completed, Failed, State
+
+from tunecast.errors import TunecastError
+from tunecast.job.execute import execute
+from tunecast.report import text
+from tunecast.results import Result
+
+outcomes: list[Result] = []
+"""The results of this process's flow runs, for the command line, which also needs those of failed ones."""
+
+
+@flow(name="finetune-export", persist_result=False)
+def finetune_export(config: str, overrides: list[str] | None = None, redo: str | None = None) -> State[Any]:
+    """Train, export and check. `config` is a YAML file, and `overrides` are key=value settings."""
+    return _finish(execute(config, overrides or (), redo=redo, wrap=_as_task))
+
+
+@flow(name="export-only", persist_result=False)
+def export_only(config: str, overrides: list[str] | None = None, redo: str | None = None) -> State[Any]:
+    """Export and check an adapter that is in the store. It never trains."""
+    return _finish(execute(config, overrides or (), may_train=False, redo=redo, wrap=_as_task))
+
+
+@flow(name="train-only", persist_result=False)
+def train_only(config: str, overrides: list[str] | None = None) -> State[Any]:
+    """Rehearse the export, train, and record the reference: all that needs the dataset or a GPU."""
+    return _finish(execute(config, overrides or (), until="reference", wrap=_as_task))
+
+
+@flow(name="train-then-export", persist_result=False)
+def train_then_export(
+    config: str,
+    overrides: list[str] | None = None,
+    train_deployment: str = "train-only/pool",
+    export_deployment: str = "export-only/pool",
+) -> State[Any]:
+    """Train on one work pool and export on another. The workers share nothing but the store."""
+    for deployment in (train_deployment, export_deployment):
+        parameters = {"config": config, "overrides": overrides or []}
+        child: Any = run_deployment(deployment, parameters=parameters, poll_interval=1)
+        # run_deployment returns normally when its child fails.
+        if not child.state.is_completed():
+            return Failed(message=f"{deployment} ended as {child.state.name}: {child.state.message}")
+    return Completed(message=child.state.message)
+
+
+def _as_task(label: str, work: Callable[[], bool]) -> None:
+    """Tasks are called directly, since a submitted one cannot be cancelled reliably."""
+    raised: list[Exception] = []
+
+    @task(name=label.split()[0], task_run_name=label, cache_policy=NO_CACHE, persist_result=False)
+    def stage() -> State[Any]:
+        try:
+            return Completed(name="Cached") if work() else Completed()
+        except TunecastError as error:
+            raised.append(error)
+            return Failed(message=str(error)) if error.exit_status else Completed()
+
+    state = stage(return_state=True)
+    if raised:
+        raise raised[0]
+    state.result()
+
+
+def _finish(result: Result) -> State[Any]:
+    outcomes.append(result)
+    summary = text.summary(result)
+    get_run_logger().info("\n%s", summary)
+    # An artifact's key takes only lower case and dashes.
+    key = re.sub(r"[^a-z0-9]+", "-", f"tunecast {result.name or ''}".lower()).strip("-")
+    if result.checks:
+        create_table_artifact([check.model_dump() for check in result.checks], f"{key}-checks", "Every check")
+        create_markdown_artifact("".join(f"    {line}\n" for line in summary.splitlines()), f"{key}-summary")
+    if not result.ok:
+        # `prefect deployment run --watch` shows a failed run's message and nothing else.
+        return Failed(message=result.error)
+    return Completed(message=f"The files are in {result.output}" if result.output else "The adapter is in the store.")

@@ -1,0 +1,58 @@
+"""Runs a flow from the command line, on the configured Prefect server or on one of our own."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from tunecast import progress
+from tunecast.config.load import FROM_ENVIRONMENT
+from tunecast.errors import StageError
+from tunecast.job.execute import execute
+from tunecast.results import Result
+from tunecast_flows import local_server
+
+
+def launch(config: str, overrides: Sequence[str], may_train: bool, redo: str | None, with_prefect: bool) -> Result:
+    if not with_prefect:
+        return execute(config, overrides, may_train=may_train, redo=redo)
+    # Bad input, and a run with nothing to do, need no server.
+    result = execute(config, overrides, mode="check", may_train=may_train, redo=redo)
+    if result.exit_status == 2:
+        return result
+    if result.ok and all(stage.status == "cached" for stage in result.stages):
+        progress.say("Nothing to do: every stage is cached.")
+        return result
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    with contextlib.ExitStack() as stack:
+        wait = None
+        if not (address := local_server.configured_address()):
+            progress.say("Starting a local Prefect server.")
+            wait = stack.enter_context(local_server.for_one_run())
+        elif not local_server.answers(address):
+            from tunecast.sources.download import public
+
+            raise StageError(
+                f"The Prefect server at {public(address)} does not answer. Start it, unset PREFECT_API_URL, or add --no-prefect."
+            )
+        from prefect.logging.handlers import APILogHandler
+
+        from tunecast_flows import flows
+
+        if wait:
+            wait()
+        flow = flows.finetune_export if may_train else flows.export_only
+        state = flow(config, _without_secrets(overrides), redo, return_state=True)
+        APILogHandler.flush()
+        if not flows.outcomes:
+            raise StageError(f"The flow ended as {state.name}: {state.message}")
+        return flows.outcomes.pop()
+
+
+def _without_secrets(overrides: Sequence[str]) -> list[str]:
+    """Prefect stores a flow's parameters, so an override with a URL that may hold a token goes by the environment."""
+    recorded = list(overrides)
+    for index, override in enumerate(overrides):
+        if "://" in override and ("?" in override or "@" in override):
+            os.environ[name := f"TUNECAST_OVERRIDE_{index}"] = override
+            recorded[index] = FROM_ENVIRONMENT + name
+    return recorded

@@ -1,0 +1,128 @@
+"""A Prefect server of our own on loopback, for when none is configured. It never outlives the command.
+
+Prefect's temporary server is orphaned by `kill`, and loses records when two runs share it.
+"""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import time
+import tomllib
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tunecast import processes
+from tunecast.engine.stage import version
+from tunecast.errors import StageError
+from tunecast.folders import cache_home
+from tunecast.store import files
+
+SECONDS_TO_START = 240
+NO_TELEMETRY = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
+
+
+def configured_address() -> str | None:
+    """The API address that Prefect would use. Its own settings are asked only when a file may hold one."""
+    if address := os.environ.get("PREFECT_API_URL"):
+        return address
+    home = Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser()
+    places = [
+        Path(os.environ.get("PREFECT_PROFILES_PATH") or home / "profiles.toml"),
+        Path(".env"),
+        Path("prefect.toml"),
+    ]
+    with contextlib.suppress(OSError, ValueError):
+        places += [Path("pyproject.toml")] * (
+            "prefect" in tomllib.loads(Path("pyproject.toml").read_text()).get("tool", {})
+        )
+    if not any(place.is_file() for place in places):
+        return None
+    asking = "from prefect.settings import get_current_settings as s; print('url', s().api.url or '')"
+    said = processes.run("Reading Prefect's settings", [sys.executable, "-P", "-c", asking], Path(os.devnull))
+    return said[-1].removeprefix("url").strip() or None
+
+
+def answers(address: str) -> bool:
+    handlers = [urllib.request.ProxyHandler({})] if "//127.0.0.1" in address else []
+    try:
+        urllib.request.build_opener(*handlers).open(f"{address.rstrip('/')}/health", timeout=5).close()
+    except urllib.error.HTTPError:
+        return True
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def started(port: int, settings: dict[str, str], log: Path) -> Iterator[Callable[[], None]]:
+    """Start a server and point this process at it. Yields a function that waits until it answers."""
+    address = f"http://127.0.0.1:{port}/api"
+    os.environ.update(NO_TELEMETRY, PREFECT_API_URL=address)
+    command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
+    command += [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--log-level",
+        "warning",
+        "--timeout-graceful-shutdown",
+        "1",
+    ]
+    with log.open("w") as output, processes.child(command, output, {**os.environ, **settings}, grace=3) as process:
+
+        def wait() -> None:
+            deadline = time.monotonic() + SECONDS_TO_START
+            while not answers(address):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    said = processes.last_words(log.read_text(errors="replace").splitlines())
+                    raise StageError(f"The Prefect server did not start: {said}\nLog: {log}")
+                time.sleep(0.1)
+
+        yield wait
+
+
+@contextlib.contextmanager
+def for_one_run() -> Iterator[Callable[[], None]]:
+    """Each run has its own copy of a database that is already migrated, on local disk."""
+    home = cache_home() / "prefect"
+    home.mkdir(parents=True, exist_ok=True)
+    blank = home / f"blank-{version('prefect')}.db"
+    with tempfile.TemporaryDirectory(prefix="tunecast-prefect-") as name:
+        database = Path(name) / "prefect.db"
+        settings = {
+            "PREFECT_HOME": name,
+            "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{database}",
+            "PREFECT_SERVER_UI_ENABLED": "false",
+            "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+            **{f"PREFECT_SERVER_SERVICES_{each}_ENABLED": "false" for each in ("SCHEDULER", "LATE_RUNS", "FOREMAN")},
+        }
+        if blank.exists():
+            shutil.copyfile(blank, database)
+            settings["PREFECT_SERVER_DATABASE_MIGRATE_ON_START"] = "false"
+        with started(processes.free_port(), settings, home / "server.log") as wait:
+
+            def wait_and_keep() -> None:
+                wait()
+                if not blank.exists():
+                    _keep(database, blank)
+
+            yield wait_and_keep
+
+
+def _keep(database: Path, blank: Path) -> None:
+    import sqlite3
+
+    with files.lock(blank.parent):
+        draft = blank.with_suffix(".partial")
+        draft.unlink(missing_ok=True)
+        with (
+            contextlib.closing(sqlite3.connect(database)) as live,
+            contextlib.closing(sqlite3.connect(draft)) as copy,
+        ):
+            live.backup(copy)
+        draft.replace(blank)

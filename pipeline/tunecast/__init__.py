@@ -1,0 +1,25 @@
+"""Fine-tune with QLoRA, export to GGUF, and show that the GGUF is the model that was trained.
+
+The names in `__all__` are the public Python API. Every submodule is internal and may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tunecast.errors import CheckError, InputError, StageError, TunecastError
+
+if TYPE_CHECKING:
+    from tunecast.api import chat, compare, export, plan, preview, repair, run, verify
+    from tunecast.results import Preview, Result
+
+__all__ = [
+    "CheckError", "InputError", "Preview", "Result", "StageError", "TunecastError",
+    "chat", "compare", "export", "plan", "preview", "repair", "run", "verify",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use, so that `tunecast --help` and the worker processes start quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tunecast' has no attribute {name!r}")
+    return getattr(importlib.import_module("tunecast.results" if name[0].isupper() else "tunecast.api"), name)

@@ -1,0 +1,1 @@
+"""What shows that a GGUF is the model that was trained."""

@@ -1,0 +1,116 @@
+"""Turns readings into figures, and figures into verdicts. docs/checks.md gives the method."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from pydantic import BaseModel
+
+from tunecast.checks.record import Reading, ReferenceRow
+from tunecast.results import Figures, Findings
+
+Z_95 = 1.96
+SMALLEST_REST = 1e-6
+LEAST_EFFECT = 1e-4
+"""The mean squared shift in log-probability below which an adapter's effect is lost in rounding."""
+MOST_SHIFT = 8.0
+
+
+class RowScore(BaseModel):
+    """Sums over one row's positions."""
+
+    positions: int
+    kl: float
+    same_top: int
+    loss: float
+    exact: bool | None
+    text: str | None = None
+    along: float = 0
+    """The model's shift from the base, multiplied by the adapter's."""
+    effect: float = 0
+    """The adapter's shift, squared."""
+
+
+def divergence(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """KL over the top tokens, with all other tokens as one more outcome, so that it is never negative."""
+    top = sum(math.exp(p) * (p - q) for p, q in zip(ours, theirs, strict=True))
+    rest, their_rest = (max(1 - sum(map(math.exp, side)), SMALLEST_REST) for side in (ours, theirs))
+    return max(0.0, top + rest * math.log(rest / their_rest))
+
+
+def score(row: ReferenceRow, reading: Reading, stops: Sequence[int], decode: Callable[[list[int]], str]) -> RowScore:
+    example, trained = row.example, row.trained.log_probabilities
+    greedy = example.answer_ids if reading.top == example.answer_ids else reading.greedy
+    stopped = bool(greedy and greedy[-1] in stops)
+    text = None if greedy is None else decode(greedy[: len(greedy) - stopped])
+    wanted = decode(example.answer_ids[:-1]).strip()
+    found = RowScore(
+        positions=len(trained),
+        kl=sum(map(divergence, trained, reading.log_probabilities)),
+        same_top=sum(ours == theirs for ours, theirs in zip(row.trained.top, reading.top, strict=True)),
+        loss=-sum(reading.answer),
+        exact=None if example.answer is None else stopped and (text or "").strip() == wanted,
+        text=text,
+    )
+    for ours, base, theirs in zip(trained, row.base.log_probabilities, reading.log_probabilities, strict=True):
+        mass = sum(map(math.exp, ours))
+        for p, b, q in zip(ours, base, theirs, strict=True):
+            # Past this, the runtime's list of likely tokens no longer says how unlikely a token is.
+            b, q = max(b, p - MOST_SHIFT), max(q, p - MOST_SHIFT)
+            found.along += math.exp(p) / mass * (p - b) * (q - b)
+            found.effect += math.exp(p) / mass * (p - b) ** 2
+    return found
+
+
+def ratio(tops: Sequence[float], bottoms: Sequence[float]) -> tuple[float, float]:
+    """A ratio of sums with its standard error. Rows are the samples, as the tokens of one row are not independent."""
+    value, count = sum(tops) / sum(bottoms), len(tops)
+    spread = sum((top - value * bottom) ** 2 for top, bottom in zip(tops, bottoms, strict=True))
+    return value, math.sqrt(spread * count / (count - 1)) / sum(bottoms) if count > 1 else math.inf
+
+
+def _wilson(hits: int, count: int) -> tuple[float, float]:
+    middle = (hits + Z_95**2 / 2) / (count + Z_95**2)
+    half = Z_95 * math.sqrt(hits * (count - hits) / count + Z_95**2 / 4) / (count + Z_95**2)
+    return max(0.0, middle - half), min(1.0, middle + half)
+
+
+def figures(rows: Sequence[RowScore]) -> Figures:
+    positions = [row.positions for row in rows]
+    kl, error = ratio([row.kl for row in rows], positions)
+    judged = [row.exact for row in rows if row.exact is not None]
+    return Figures(
+        kl=kl,
+        kl_interval=(max(0.0, kl - Z_95 * error), kl + Z_95 * error) if len(rows) > 1 else None,
+        top1=sum(row.same_top for row in rows) / sum(positions),
+        loss=sum(row.loss for row in rows) / sum(positions),
+        exact_match=sum(judged) / len(judged) if judged else None,
+        exact_match_interval=_wilson(sum(judged), len(judged)) if judged else None,
+        rows=len(rows),
+    )
+
+
+def judge(rows: Sequence[RowScore], max_kl: float, against: str) -> Findings:
+    findings, measured = Findings(), figures(rows)
+    assert measured.kl is not None
+    stated = (
+        f"KL {measured.kl:.4f} from {against} (limit {max_kl:g}), same top token {measured.top1:.1%}, {len(rows)} rows"
+    )
+    findings.add("probabilities", stated if not measured.kl <= max_kl else None, stated)
+    if sum(row.effect for row in rows) < LEAST_EFFECT * sum(row.positions for row in rows):
+        findings.skip("adapter", "the adapter changes the model too little to tell the two apart")
+        return findings
+    # 1 for the tuned model, 0 for the base, 2 for an adapter applied twice. Rounding noise has no such direction.
+    share, error = ratio([row.along for row in rows], [row.effect for row in rows])
+    stated = f"it carries {share:.0%} of the adapter's effect on the base"
+    if abs(share - 1) <= 0.5:
+        findings.add("adapter", None, stated)
+    elif abs(share - 1) > 3 * error and _stands_out(rows):
+        findings.add("adapter", f"{stated}, so it is {'more like the base' if share < 1 else 'over-scaled'}", "")
+    else:
+        findings.skip("adapter", "the adapter's effect is smaller than this file's rounding")
+    return findings
+
+
+def _stands_out(rows: Sequence[RowScore]) -> bool:
+    """Whether the adapter's effect is large enough to explain the file's distance. KL is about half a squared shift."""
+    return sum(row.effect for row in rows) > 0.5 * sum(row.kl for row in rows) or figures(rows).kl > 1  # type: ignore[operator]

@@ -1,0 +1,1 @@
+"""What a run is told to do: the settings, and how they are read."""

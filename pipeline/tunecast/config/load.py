@@ -1,0 +1,239 @@
+"""Reads a YAML config and `key=value` overrides, and reports all of their mistakes at once."""
+
+import copy
+import difflib
+import os
+import re
+import types
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from tunecast.config.schema import Config, Source
+from tunecast.errors import InputError
+
+MAX_CONFIG_BYTES = 1_000_000
+MAX_VALUES = 100_000
+FROM_ENVIRONMENT = "env:"
+"""An override `env:NAME` stands for the `key=value` in that variable, which keeps a secret out of Prefect's records."""
+OTHER_NAMES = {"r": "rank", "lora_alpha": "alpha", "num_train_epochs": "epochs"}
+HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
+DATA_SUFFIX = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|xlsx?|txt|md|gz|bz2|xz|zip|zst)$", re.IGNORECASE)
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+    """Build a config from a YAML file, a mapping or another config, with `key=value` overrides on top."""
+    if isinstance(source, Config):
+        label, settings = source.name, source.model_dump(mode="json", exclude_unset=True)
+    elif isinstance(source, Mapping):
+        label, settings = "config", _anchored(copy.deepcopy(dict(source)), Path.cwd())
+    else:
+        file = Path(source).expanduser()
+        label, settings = str(source), _anchored(_read(file), file.absolute().parent)
+        settings.setdefault("name", file.stem)
+    mistakes = [mistake for override in overrides if (mistake := _apply(override, settings))]
+    settings = _without_blanks(settings)
+    settings.setdefault("output", str(Path.cwd() / "outputs" / str(settings.get("name", "model"))))
+    mistakes += _missing(settings)
+    try:
+        config = Config.model_validate(settings)
+    except ValidationError as error:
+        mistakes += dict.fromkeys(_explain(problem) for problem in error.errors())
+    if len(mistakes) > 1:
+        raise InputError(f"{label} has {len(mistakes)} mistakes:\n" + "\n".join(f"  {line}" for line in mistakes))
+    if mistakes:
+        raise InputError(f"{label}: {mistakes[0]}")
+    return config
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        if file.stat().st_size > MAX_CONFIG_BYTES:
+            raise InputError(f"{file} is over 1 MB, the limit for a config. Is it the dataset?")
+        settings = _parse(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the config {file}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())[:400]}") from error
+    if not isinstance(settings, dict):
+        raise InputError(f"{file} must hold settings such as `model:` and `data:`. `tunecast init DATA` writes them.")
+    return settings
+
+
+def _parse(text: str) -> Any:
+    """YAML with every scalar left as text, so that a setting's type decides what `no` or `007` means."""
+    budget = iter(range(MAX_VALUES))
+
+    def build(node: yaml.Node | None) -> Any:
+        if next(budget, None) is None:
+            raise yaml.YAMLError(f"it expands to more than {MAX_VALUES:,} values")
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            if node.flow_style and len(node.value) == 1 and node.value[0][1].value == "":
+                return f"{{{node.value[0][0].value}}}"  # `prompt: {text}`, typed without quotes
+            keys = [str(key.value) for key, _ in node.value]
+            if twice := [key for index, key in enumerate(keys) if key in keys[:index]]:
+                raise yaml.YAMLError(f"{twice[0]} is set twice")
+            return {key: build(value) for key, (_, value) in zip(keys, node.value, strict=True)}
+        return None if node is None or node.tag.endswith(":null") else node.value
+
+    try:
+        return build(yaml.compose(text, yaml.SafeLoader))
+    except RecursionError as error:
+        raise yaml.YAMLError("it is nested too deeply") from error
+
+
+def _apply(override: str, settings: dict[str, Any]) -> str | None:
+    """Set one `key=value`. Returns what is wrong with it, if anything."""
+    if override.startswith(FROM_ENVIRONMENT):
+        override = os.environ.get(override.removeprefix(FROM_ENVIRONMENT), override)
+    key, equals, text = override.partition("=")
+    if not equals:
+        return f"{override}: an override is written key=value, as in train.rank=32"
+    path = key.strip().split(".")
+    kind = _type_at(path[:2])
+    if typing.get_origin(kind) is dict and len(path) > 2:
+        path, kind = [*path[:2], ".".join(path[2:])], str
+    value: Any = text or None
+    if kind not in (str, Path) and text.strip()[:1] in ("[", "{"):
+        try:
+            value = _parse(text)
+        except yaml.YAMLError:
+            return f'{key}: cannot read {text}. A list is written [a,b], with "quotes" around items that need them'
+    elif kind is not str and text in ("null", "None"):
+        value = None
+    for part in reversed(path):
+        value = {part: value}
+    for section, other in (("max_steps", "epochs"), ("epochs", "max_steps")):
+        if path == ["train", section] and text and isinstance(settings.get("train"), dict):
+            settings["train"].pop(other, None)
+    _overlay(settings, _anchored(value, Path.cwd()))
+    return None
+
+
+def _overlay(settings: dict[str, Any], changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(settings.get(key), dict) and "path" not in value:
+            _overlay(settings[key], value)
+        else:
+            settings[key] = value
+
+
+def _without_blanks(settings: dict[str, Any]) -> dict[str, Any]:
+    """A setting left empty takes its default."""
+    return {
+        key: _without_blanks(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if value is not None
+    }
+
+
+def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make the paths in `settings` absolute. Hub ids, URLs and template names stay as they are."""
+
+    def local(text: Any) -> Any:
+        return os.path.normpath(folder / Path(text).expanduser()) if isinstance(text, str | Path) and text else text
+
+    def local_or_remote(text: Any) -> Any:
+        if isinstance(text, list):
+            return [local_or_remote(item) for item in text]
+        if isinstance(text, dict) and "path" in text:
+            return {**text, "path": local_or_remote(text["path"])}
+        if isinstance(text, str) and not os.path.exists(local(text)):  # noqa: PTH110 (Path.exists raises on long text)
+            named_file = DATA_SUFFIX.search(text) or text.endswith((".jinja", ".j2"))
+            if "://" in text or (HUB_ID.fullmatch(text) and not named_file):
+                return text
+        return local(text)
+
+    def script(text: Any) -> Any:
+        return local(text) if ".py:" in str(text) else text
+
+    rules = {
+        **dict.fromkeys(["model", "adapter", "merge.original", "data.train", "data.eval"], local_or_remote),
+        "tokenizer.chat_template": local_or_remote,
+        **dict.fromkeys(["output", "export.chat_template", "gate.against", "llamacpp.folder"], local),
+        "gate.metric": script,
+    }
+    for name, rule in rules.items():
+        section, _, key = name.rpartition(".")
+        holder = settings.get(section) if section else settings
+        if isinstance(holder, dict) and key in holder:
+            holder[key] = rule(holder[key])
+    if isinstance(train := settings.get("train"), dict):
+        for other, ours in OTHER_NAMES.items():
+            if other in train and ours not in train:
+                train[ours] = train.pop(other)
+    return settings
+
+
+def _missing(settings: dict[str, Any]) -> list[str]:
+    if settings.get("adapter"):
+        return []
+    data = settings.get("data", {})
+    missing = [] if "model" in settings else ["model is missing: name a hub id or a folder, or set adapter"]
+    if isinstance(data, dict) and not data.get("train"):
+        missing.append("data.train is missing: name a file, glob, URL or hub dataset, or set adapter")
+    return missing
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    path = [str(part) for part in problem["loc"] if isinstance(part, str)]
+    if problem["type"] == "extra_forbidden":
+        return f"{'.'.join(path)} is not a setting. Did you mean {_nearest(path)}?"
+    while len(path) > 1 and _type_at(path) is None:
+        path.pop()
+    key = ".".join(path)
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}"
+    if problem["type"] == "model_type":
+        return f"{key} is a section: it holds settings such as {_nearest([*path, ''])}, not {problem['input']!r:.80}"
+    if key == "gate.metric":
+        return f"{key} is {problem['input']!r:.80}, but should be loss, exact_match, tool_call or FILE.py:FUNCTION"
+    return f"{key} is {problem['input']!r:.80}, but {problem['msg'].replace('Input should', 'should')}"
+
+
+def _nearest(path: list[str]) -> str:
+    section = ".".join(path[:-1])
+
+    def likeness(key: str) -> float:
+        home, _, leaf = key.rpartition(".")
+        return difflib.SequenceMatcher(None, path[-1].lower(), leaf).ratio() + 0.15 * (home == section)
+
+    sources = [f"{section}.{key}" for key in Source.model_fields] if section in ("data.train", "data.eval") else []
+    return max(sources or setting_names(Config), key=likeness)
+
+
+def setting_names(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        if _is_section(kind := _plain(field.annotation)):
+            yield from setting_names(kind, f"{prefix}{name}.")
+
+
+def _type_at(path: Sequence[str]) -> Any:
+    kind: Any = Config
+    for part in path:
+        if not _is_section(kind) or part not in kind.model_fields:
+            return None
+        kind = _plain(kind.model_fields[part].annotation)
+    return kind
+
+
+def _plain(kind: Any) -> Any:
+    """A type without its `| None` and its constraints."""
+    while typing.get_origin(kind) in (typing.Union, types.UnionType, typing.Annotated):
+        kind = typing.get_args(kind)[0]
+    return kind
+
+
+def _is_section(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, BaseModel)

@@ -1,0 +1,103 @@
+"""Turns one row into samples: token ids, each marked as trained or not."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel
+
+from tunecast.data import spans
+from tunecast.data.columns import BadRow
+from tunecast.data.shapes import Conversation
+from tunecast.tokenizer.chat import Chat
+
+RAW_PROMPT_TOKENS = 16
+LONGEST_TOKEN = 64
+"""In characters, generously: text longer than this times `max_length` is refused without being encoded."""
+
+
+class Example(BaseModel):
+    """A prompt with its answer, as the checks use it. Raw text has no messages, and no answer to match."""
+
+    messages: list[dict[str, Any]] = []
+    tools: list[Any] = []
+    prompt: str
+    prompt_ids: list[int]
+    answer: str | None = None
+    """Without its terminator."""
+    answer_ids: list[int] = []
+    calls: list[dict[str, Any]] = []
+
+
+@dataclass
+class Sample:
+    text: str = ""
+    ids: list[int] = field(default_factory=list)
+    trained: list[bool] = field(default_factory=list)
+    spans: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass
+class Encoded:
+    samples: list[Sample]
+    example: dict[str, Any]
+    """The fields of an `Example` for the row's last answer."""
+    stops: set[int]
+    identity: Any
+    """What the row asks. Equal prompts fall on the same side of the held-out split."""
+
+
+def encode(chat: Chat, row: Conversation | str, max_length: int) -> Encoded:
+    try:
+        return _raw(chat, row, max_length) if isinstance(row, str) else _conversation(chat, row, max_length)
+    except (TypeError, UnicodeEncodeError) as error:
+        raise BadRow("it holds half of a surrogate pair, such as a cut emoji, which is not text") from error
+
+
+def _conversation(chat: Chat, row: Conversation, max_length: int) -> Encoded:
+    samples = [Sample()]
+    stops = set()
+    for turn in spans.exchanges(chat.turns, row):
+        text = turn.prompt + turn.answer
+        if len(text) > max_length * LONGEST_TOKEN:
+            raise BadRow(f"at {len(text):,} characters it is far too long for train.max_length {max_length}")
+        prompt, whole = chat.encode(turn.prompt), chat.encode(text)
+        # At inference the prompt is encoded alone, so no token may straddle its end.
+        answer = whole[len(prompt) :] if whole[: len(prompt)] == prompt else chat.encode_continuation(turn.answer)
+        if (length := len(prompt) + len(answer)) > max_length:
+            raise BadRow(f"at {length:,} tokens it is too long for train.max_length {max_length}")
+        if not prompt or answer[-1:] != [chat.definition.ids[turn.terminator]]:
+            raise BadRow(f"its answer does not end in the token {turn.terminator}")
+        stops.add(answer[-1])
+        if prompt[: len(samples[-1].ids)] != samples[-1].ids:
+            samples.append(Sample())
+        sample = samples[-1]
+        sample.trained += [False] * (len(prompt) - len(sample.ids)) + [True] * len(answer)
+        sample.spans.append((len(turn.prompt), len(text)))
+        sample.text, sample.ids = text, prompt + answer
+    before = [{key: value for key, value in each.items() if key != "untrained"} for each in row.messages[: turn.index]]
+    example = {
+        "messages": before,
+        "tools": row.tools,
+        "prompt": turn.prompt,
+        "prompt_ids": prompt,
+        "answer": turn.answer.removesuffix(turn.terminator),
+        "answer_ids": answer,
+        "calls": [call["function"] for call in row.messages[turn.index].get("tool_calls", ())],
+    }
+    return Encoded(samples, example, stops, [each["content"] for each in before if each["role"] != "system"])
+
+
+def _raw(chat: Chat, text: str, max_length: int) -> Encoded:
+    """Long text goes on in further samples, and only its real end is followed by EOS."""
+    roles = chat.definition.roles
+    opening = chat.encode(roles["bos_token"]) if chat.adds_bos else []
+    ids = [*opening, *chat.encode(text), *chat.encode(roles.get("eos_token") or chat.turns.end_of_turn)[-1:]]
+    samples = []
+    for start in range(0, len(ids) - 1, max_length - 1):
+        window = ids[start : start + max_length]
+        shown = chat.decode(window)
+        first = len(chat.decode(opening)) if start == 0 else len(chat.decode(window[:1]))
+        samples.append(Sample(shown, window, [False] + [True] * (len(window) - 1), [(first, len(shown))]))
+    cut = max(1, min(RAW_PROMPT_TOKENS, len(samples[0].ids) // 2))
+    example = {"prompt": chat.decode(ids[:cut]), "prompt_ids": ids[:cut], "answer_ids": samples[0].ids[cut:]}
+    return Encoded(samples, example, {ids[-1]}, text)

@@ -1,0 +1,117 @@
+"""Walks a dataset row by row, and keeps account of every row that is dropped or looks wrong."""
+
+import collections
+import itertools
+import re
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+
+from tunecast import progress
+from tunecast.data import readers
+from tunecast.data.columns import BadRow
+from tunecast.data.encode import Encoded, encode
+from tunecast.data.shapes import Columns, Conversation, Shapes
+from tunecast.errors import InputError
+from tunecast.results import DroppedRow
+from tunecast.sources.tables import DataFile
+from tunecast.store.hashing import digest
+from tunecast.tokenizer.chat import Chat
+
+MOST_LISTED = 1000
+ROWS_TO_RECOGNISE = 20
+
+
+@dataclass(frozen=True)
+class Row:
+    file: str
+    line: int
+    encoded: Encoded
+    prompt_hash: str
+
+    def in_slice(self, fraction: float) -> bool:
+        """By a hash of the prompt, so that the slice stays put as a dataset grows."""
+        return int(self.prompt_hash[:8], 16) < fraction * 16**8
+
+
+class Walk:
+    def __init__(self, chat: Chat, columns: Columns, max_length: int, strict: bool = False) -> None:
+        self.chat, self.shapes, self.max_length, self.strict = chat, Shapes(columns), max_length, strict
+        self.dropped: list[DroppedRow] = []
+        self.dropped_count = 0
+        self._remarks: collections.Counter[str] = collections.Counter()
+        self._first: dict[str, str] = {}
+        special = [token["content"] for token in chat.added.values() if token["special"]]
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+    def rows(self, sources: Sequence[DataFile], held_out: Container[str] = ()) -> Iterator[Row]:
+        """`held_out` holds the prompt hashes of rows that should not be among these."""
+        kept, dropped_before = 0, self.dropped_count
+        first_drop = None
+        for source in sources:
+            for line, cells in self._recognised(source):
+                try:
+                    shaped = self.shapes.read(cells)
+                    encoded = encode(self.chat, shaped, self.max_length)
+                except BadRow as error:
+                    reason = f"{source.label} line {line}: {error}"
+                    first_drop = first_drop or reason
+                    self._drop(DroppedRow(row=line, file=source.label, reason=reason))
+                    continue
+                except InputError as error:
+                    raise InputError(f"{source.label}: {error}") from error
+                self._inspect(shaped, encoded, f"{source.label} line {line}")
+                if (kept := kept + 1) % 500 == 0:
+                    progress.update("reading rows", kept, None)
+                row = Row(source.label, line, encoded, digest(encoded.identity))
+                if row.prompt_hash in held_out:
+                    self._remark(
+                        "are also held out in data.eval, which flatters the figures", f"{row.file} line {line}"
+                    )
+                yield row
+        if not kept:
+            names = ", ".join(source.label for source in sources[:3])
+            count = self.dropped_count - dropped_before
+            raise InputError(
+                f"None of the {count:,} rows can be used. {first_drop}" if count else f"{names} has no rows."
+            )
+
+    def _remark(self, what: str, where: str) -> None:
+        self._remarks[what] += 1
+        self._first.setdefault(what, where)
+
+    def warnings(self) -> list[str]:
+        found = [f"{count:,} row(s) {what}; the first is {self._first[what]}." for what, count in self._remarks.items()]
+        if self.dropped:
+            named = "".join(f"\n  {each.reason}" for each in self.dropped[:5])
+            more = "\n  `tunecast preview` lists more." * (self.dropped_count > 5)
+            found.insert(0, f"{self.dropped_count:,} row(s) are left out:{named}{more}")
+        return found
+
+    def _recognised(self, source: DataFile) -> Iterator[readers.Row]:
+        rows = readers.read(source, self.shapes.fits)
+        opening = list(itertools.islice(rows, ROWS_TO_RECOGNISE))
+        objects = [cells for _, cells in opening if isinstance(cells, dict)]
+        if objects and not any(map(self.shapes.fits, objects)):
+            raise self.shapes.misfit(objects[0], source.label)
+        return itertools.chain(opening, rows)
+
+    def _drop(self, row: DroppedRow) -> None:
+        if self.strict:
+            raise InputError(f"{row.reason}. Mend the row, or set data.bad_rows=drop.")
+        self.dropped_count += 1
+        if len(self.dropped) < MOST_LISTED:
+            self.dropped.append(row)
+
+    def _inspect(self, shaped: Conversation | str, encoded: Encoded, where: str) -> None:
+        texts = [shaped] if isinstance(shaped, str) else [message["content"] for message in shaped.messages]
+        if found := self._special.search("\n".join(texts)):
+            self._remark(f"hold the text {found[0]}, which the model sees as that special token", where)
+        if isinstance(shaped, str):
+            if len(encoded.samples) > 1:
+                self._remark("are longer than train.max_length and are trained in several parts", where)
+            return
+        if shaped.messages[-1]["role"] != "assistant":
+            self._remark("go on after their last answer, and those turns are not trained", where)
+        said = [each["content"].strip() for each in shaped.messages if "tool_calls" in each]
+        if not all(any(text in sample.text for sample in encoded.samples) for text in said):
+            self._remark("have text beside a tool call, which the chat template leaves out", where)

@@ -1,0 +1,1 @@
+"""Runs stages: keys, cache look-ups and worker processes."""

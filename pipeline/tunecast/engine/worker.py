@@ -1,0 +1,79 @@
+"""Runs heavy stages in a child process, which frees their memory and keeps their noise in a log file."""
+
+import contextlib
+import os
+import pickle
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from tunecast import processes, progress
+from tunecast.engine.stage import Facts, Stage
+from tunecast.errors import StageError, TunecastError
+
+SECONDS_TO_SAVE = 120
+QUIET = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+}
+
+
+class Worker:
+    def __init__(self, name: str, log: Path) -> None:
+        self.name = name
+        self._stack = contextlib.ExitStack()
+        ours, theirs = socket.socketpair()
+        with theirs, log.open("a") as output:
+            command = [sys.executable, "-P", "-m", __name__, theirs.fileno()]
+            self._process = self._stack.enter_context(
+                processes.child(command, output, {**QUIET, **os.environ}, [theirs.fileno()], SECONDS_TO_SAVE)
+            )
+        self._line = Connection(ours.detach())
+
+    def run(self, stage: Stage, out: Path, log: Path) -> Facts:
+        try:
+            self._line.send((stage, out, log))
+            while True:
+                kind, body = self._line.recv()
+                if kind == "done":
+                    return dict(body)
+                if kind == "failed":
+                    raise body
+                getattr(progress, kind)(*body)
+        except (EOFError, ConnectionError):
+            said = processes.last_words(log.read_text(errors="replace").splitlines())
+            status = self._process.wait()
+            raise StageError(f"Its process {processes.ending(status)}" + (f": {said}" if status > 0 else ".")) from None
+
+    def close(self) -> None:
+        """Stop the process. A stage in training gets time to save a checkpoint first."""
+        self._stack.close()
+        self._line.close()
+
+
+def _serve(line: Connection) -> None:
+    progress.forward_to(lambda kind, body: line.send((kind, body)))
+    while True:
+        stage, out, log = line.recv()
+        with log.open("a") as output:
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+                os.dup2(output.fileno(), stream.fileno())
+        reply: tuple[str, Any]
+        try:
+            reply = "done", stage.run(out, log)
+        except Exception as error:  # noqa: BLE001 (the parent reports it, and points to the traceback in the log)
+            traceback.print_exc()
+            plain = isinstance(error, TunecastError) or type(error) is OSError
+            reply = "failed", error if plain else StageError(f"{type(error).__name__}: {error}")
+        sys.stderr.flush()
+        line.send_bytes(pickle.dumps(reply))
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError):
+        _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,1 @@
+"""The pinned llama.cpp toolchain, and the GGUF format."""

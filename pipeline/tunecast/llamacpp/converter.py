@@ -1,0 +1,63 @@
+"""Runs llama.cpp's converter as a child process, with its own pinned libraries first on the path."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tunecast import processes, progress
+from tunecast.errors import InputError, StageError
+from tunecast.llamacpp import header as headers
+from tunecast.llamacpp.header import Header
+from tunecast.llamacpp.toolchain import Converter
+
+_ENTRY = Path(__file__).with_name("converter_entry.py")
+_LOST_DATA = re.compile(r"warning.*(no merges found|ignore token|out of range|malformed|overflow)", re.IGNORECASE)
+_PERCENT = re.compile(r"Writing.*?(\d+)%")
+
+
+def rehearse(converter: Converter, folder: Path, out: Path, log: Path) -> Header:
+    """The header that the converter would write for this config and tokenizer. No weights are needed."""
+    try:
+        _run(converter, [_ENTRY, converter.folder, "rehearse", folder, "--vocab-only", *_common(out, "f16")], log)
+    except StageError as error:
+        if unknown := re.search(r"Model (\S+) is not supported", str(error)):
+            raise InputError(
+                f"llama.cpp's converter does not know the architecture {unknown[1]}, so no GGUF can be made of it. "
+                "Choose another model, or set llamacpp.folder to a newer llama.cpp."
+            ) from error
+        raise
+    return headers.read(out)
+
+
+def convert(converter: Converter, folder: Path, vocabulary: Header, out: Path, kind: str, log: Path) -> None:
+    listed = out.with_suffix(".vocabulary.json")
+    fields = vocabulary.under("tokenizer.")
+    listed.write_text(json.dumps([[key, each.kind, each.value, each.item_kind] for key, each in fields.items()]))
+    lines = _run(converter, [_ENTRY, converter.folder, listed, folder, *_common(out, kind)], log)
+    listed.unlink()
+    if lost := next(filter(_LOST_DATA.search, lines), None):
+        raise StageError(f"The converter lost data: {lost}")
+
+
+def convert_lora(converter: Converter, adapter: Path, base: Path, out: Path, log: Path) -> None:
+    script = converter.folder / "convert_lora_to_gguf.py"
+    _run(converter, [script, adapter, "--base", base, "--outtype", "f16", "--outfile", out], log)
+
+
+def _common(out: Path, kind: str) -> list[object]:
+    """The converter would name the model after its folder, so that equal inputs gave different bytes."""
+    return ["--outtype", kind, "--outfile", out, "--model-name", "model"]
+
+
+def _run(converter: Converter, arguments: Sequence[object], log: Path) -> list[str]:
+    def show(line: str) -> None:
+        if found := _PERCENT.search(line):
+            progress.update("converting", int(found[1]), 100, "%")
+
+    env = {key: value for key, value in os.environ.items() if key not in ("NO_LOCAL_GGUF", "HF_TOKEN")}
+    env |= {"PYTHONPATH": f"{converter.libraries}{os.pathsep}{converter.folder}", "HF_HUB_OFFLINE": "1"}
+    env |= {"USE_TF": "0", "USE_FLAX": "0", "USE_TORCH": "0"}
+    return processes.run("llama.cpp's converter", [sys.executable, "-P", *arguments], log, env, show)

@@ -1,0 +1,61 @@
+"""Starts llama.cpp's converter, unedited, with the vocabulary step taken over. It runs on the converter's libraries.
+
+Usage: converter_entry.py LLAMA_CPP_FOLDER (FIELDS.json | rehearse) [converter arguments]
+"""
+
+import importlib
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def rehearse(model: Any) -> None:
+    """Let the converter make its suggestions. Where it has none, Tunecast finds the answer by ids."""
+    name_by_hash, set_vocab = model.get_vocab_base_pre, model.set_vocab
+
+    def name_or_blank(tokenizer: Any) -> str:
+        try:
+            return str(name_by_hash(tokenizer))
+        except NotImplementedError:
+            return ""
+
+    def suggest() -> None:
+        try:
+            set_vocab()
+        except Exception:  # noqa: BLE001 (each architecture expects one family's files, and fails in its own way)
+            logging.exception("The converter has no suggestion for this tokenizer")
+
+    model.get_vocab_base_pre, model.set_vocab = name_or_blank, suggest
+
+
+def supply(model: Any, fields: Path) -> None:
+    kinds = importlib.import_module("gguf").GGUFValueType
+
+    def set_vocab() -> None:
+        for key, kind, value, item_kind in json.loads(fields.read_bytes()):
+            model.gguf_writer.add_key_value(key, value, kinds(kind), None if item_kind is None else kinds(item_kind))
+
+    model.set_vocab = set_vocab
+
+
+def main() -> None:
+    folder, mode = sys.argv.pop(1), sys.argv.pop(1)
+    sys.path.insert(0, folder)
+    converter = importlib.import_module("convert_hf_to_gguf")
+    construct = converter.ModelBase.__init__
+
+    def construct_and_take_over(model: Any, *arguments: Any, **options: Any) -> None:
+        construct(model, *arguments, **options)
+        if mode == "rehearse":
+            rehearse(model)
+        else:
+            supply(model, Path(mode))
+
+    converter.ModelBase.__init__ = construct_and_take_over
+    converter.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Builds llama.cpp for this machine, in the background. A build that is stopped carries on in the next run."""
+
+import contextlib
+import platform
+import shutil
+from pathlib import Path
+
+from tunecast import processes, progress
+from tunecast.errors import StageError
+from tunecast.folders import tools_folder
+from tunecast.llamacpp import toolchain
+from tunecast.llamacpp.toolchain import Runtime
+from tunecast.store import files
+from tunecast.store.hashing import digest
+
+OPTIONS = (
+    "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BUILD_UI=OFF",
+    "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_TESTS=OFF", "-DLLAMA_BUILD_EXAMPLES=OFF",
+)  # fmt: skip
+_SCRIPT = 'out=$1 jobs=$2 targets=$3; shift 3; cmake -B "$out" "$@" && nice cmake --build "$out" -j "$jobs" -t $targets'
+
+
+def runtime() -> Runtime:
+    """The folder is named for the CPU, as a tools folder may be shared by machines that differ."""
+    described = Path("/proc/cpuinfo")
+    lines = described.read_text().splitlines() if described.exists() else []
+    flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    name = f"native-{digest([toolchain.SOURCE, platform.machine(), flags, _with_cuda()])[:8]}"
+    return Runtime(f"llama.cpp from {toolchain.SOURCE}", tools_folder() / name / "bin")
+
+
+def is_built() -> bool:
+    return toolchain.is_ready(runtime().folder.parent)
+
+
+def missing_tool() -> str | None:
+    return next((tool for tool in ("cmake", "make", "c++") if not shutil.which(tool)), None)
+
+
+def _with_cuda() -> bool:
+    return toolchain.has_nvidia() and bool(shutil.which("nvcc"))
+
+
+class Build:
+    def __init__(self) -> None:
+        import psutil
+
+        if tool := missing_tool():
+            raise StageError(f"Building llama.cpp needs {tool}, which is not installed.")
+        toolchain.install_source()
+        self._folder = runtime().folder.parent
+        self._log = self._folder / "build.log"
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(files.lock(self._folder, waiting="Waiting for another run's build of llama.cpp."))
+        self._process = None
+        if is_built():
+            return
+        progress.say(f"Building llama.cpp for this machine, once, in the background. Log: {self._log}")
+        jobs = max(1, min(psutil.cpu_count() or 1, psutil.virtual_memory().available // 2**31))
+        options = [*OPTIONS, *["-DGGML_CUDA=ON"] * _with_cuda(), "-S", toolchain.source_folder()]
+        command = ["sh", "-c", _SCRIPT, "sh", self._folder / "build", jobs, " ".join(toolchain.PROGRAMS), *options]
+        self._process = self._stack.enter_context(
+            processes.child(command, self._stack.enter_context(self._log.open("w")))
+        )
+
+    def finish(self) -> None:
+        with self._stack:
+            if self._process is None:
+                return
+            if self._process.poll() is None:
+                progress.say("Waiting for the build of llama.cpp.")
+            if self._process.wait():
+                said = processes.last_words(self._log.read_text(errors="replace").splitlines())
+                files.remove(self._folder / "build")
+                raise StageError(f"llama.cpp did not build: {said}\nLog: {self._log}")
+            files.remove(self._folder / "bin")
+            (self._folder / "build" / "bin").rename(self._folder / "bin")
+            files.remove(self._folder / "build")
+            toolchain.mark_ready(self._folder, "bin/*")
+
+    def stop(self) -> None:
+        self._stack.close()

@@ -1,0 +1,142 @@
+"""A real `llama-server` on loopback, and the few requests that the checks make of it."""
+
+import contextlib
+import http.client
+import json
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunecast import processes
+from tunecast.errors import CheckError, StageError
+from tunecast.llamacpp import header as headers
+from tunecast.llamacpp.header import Header, Tensor
+from tunecast.llamacpp.toolchain import Runtime
+from tunecast.llamacpp.vocabulary import TOKENS
+
+SECONDS_TO_LOAD = 1800
+MOST_SLOTS = 48
+CACHE_TOKENS = 12288
+"""The size of the key-value cache, shared out among slots, so that memory does not depend on the rows."""
+
+
+class Refused(CheckError):
+    """llama.cpp will not load the file, or will not do what was asked with it."""
+
+
+class Server:
+    def __init__(self, port: int, key: str, slots: int) -> None:
+        self.port, self.key, self.slots = port, key, slots
+
+    @contextlib.contextmanager
+    def _request(self, path: str, body: Any) -> Iterator[http.client.HTTPResponse]:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            sent = None if body is None else json.dumps(body)
+            connection.request("POST" if sent else "GET", path, sent, {"Authorization": f"Bearer {self.key}"})
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    said = json.loads(response.read()).get("error", {}).get("message", response.reason)
+                    raise Refused(f"llama-server refused {path}: {' '.join(said.split())[-300:]}")
+                yield response
+
+    def ask(self, path: str, body: Any = None) -> Any:
+        try:
+            with self._request(path, body) as response:
+                return json.loads(response.read().decode(errors="replace"))
+        except (OSError, http.client.HTTPException) as error:
+            raise Refused(f"llama-server stopped while answering {path}") from error
+
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        with self._request(path, {**body, "stream": True}) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    yield json.loads(line[6:])
+
+    def tokenize(self, text: str, as_prompt: bool = False) -> list[int]:
+        """Text travels as JSON, so no shell or escape step touches it. A prompt gets BOS if the file says so."""
+        return list(self.ask("/tokenize", {"content": text, "add_special": as_prompt, "parse_special": True})["tokens"])
+
+    def pieces(self, text: str) -> list[tuple[int, bytes]]:
+        """Each token with the bytes that generating it prints."""
+        found = self.ask("/tokenize", {"content": text, "parse_special": True, "with_pieces": True})["tokens"]
+        return [(each["id"], p.encode() if isinstance(p := each["piece"], str) else bytes(p)) for each in found]
+
+    def prompt(self, messages: Sequence[Any], tools: Sequence[Any] | None = None) -> str:
+        return str(self.ask("/apply-template", {"messages": messages, **({"tools": tools} if tools else {})})["prompt"])
+
+    def complete(self, ids: Sequence[int], limit: int, **options: Any) -> dict[str, Any]:
+        """Greedy, with no penalty."""
+        request = {
+            "prompt": list(ids),
+            "n_predict": limit,
+            "samplers": ["top_k"],
+            "top_k": 1,
+            "return_tokens": True,
+        }
+        return dict(self.ask("/completion", request | options))
+
+    def stops_at(self, token_id: int) -> bool:
+        return bool(self.complete([token_id], 2, logit_bias=[[token_id, 1e4]])["stop_type"] == "eos")
+
+
+@contextlib.contextmanager
+def serve(
+    runtime: Runtime, model: Path, log: Path, longest: int = 256, rows: int = 1, options: Sequence[object] = ()
+) -> Iterator[Server]:
+    """Serve `model` for up to `rows` requests at a time, of up to `longest` tokens each."""
+    context = longest + 8 + -(longest + 8) % 256
+    server = Server(
+        processes.free_port(), secrets.token_hex(16), max(1, min(rows, MOST_SLOTS, CACHE_TOKENS // context))
+    )
+    command = [runtime.program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", server.port]
+    command += ["-c", context * server.slots, "-np", server.slots, "--threads-http", server.slots + 2]
+    command += ["--jinja", "--no-webui", "--no-warmup", "--offline", "--cache-ram", 0, "--fit", "off", *options]
+    env = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_")}
+    with log.open("a") as output:
+        start = output.tell()
+        with processes.child(command, output, env | {"LLAMA_API_KEY": server.key}) as process:
+            deadline = time.monotonic() + SECONDS_TO_LOAD
+            while not _ready(server):
+                if process.poll() is not None:
+                    said = processes.last_words(log.read_bytes()[start:].decode(errors="replace").splitlines())
+                    if process.returncode == -9:
+                        raise StageError(f"llama-server {processes.ending(process.returncode)}.")
+                    raise Refused(f"llama.cpp cannot load it: {said}")
+                if time.monotonic() > deadline:
+                    raise StageError(f"llama-server did not load {model} within {SECONDS_TO_LOAD} s.")
+                time.sleep(0.03)
+            yield server
+
+
+def _ready(server: Server) -> bool:
+    try:
+        server.ask("/health")
+    except Refused:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def serve_vocabulary(runtime: Runtime, header: Header, log: Path) -> Iterator[Server]:
+    """Serve a header's tokenizer and template on a tiny model of zeros, so that no weights are needed or read."""
+    width, rows = 32, len(header.get(TOKENS))
+    shapes: dict[str, tuple[int, ...]] = {"token_embd": (width, rows)}
+    shapes |= dict.fromkeys(("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"), (width,))
+    squares = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    shapes |= {f"blk.0.{name}": (width, width) for name in squares}
+    tensors = [Tensor(f"{name}.weight", shape, 0, 4 * width * (*shape, 1)[1]) for name, shape in shapes.items()]
+    sizes = {"context_length": 4096, "embedding_length": width, "block_count": 1, "feed_forward_length": width}
+    sizes |= {"attention.head_count": 1}
+    model = {"general.architecture": "llama", "llama.attention.layer_norm_rms_epsilon": 1e-5}
+    model |= {f"llama.{key}": value for key, value in sizes.items()}
+    stub = Header(header.under("general.name") | header.under("tokenizer."), tensors).changed(model)
+    with contextlib.ExitStack() as running:
+        with tempfile.TemporaryDirectory(prefix="tunecast-") as folder:
+            path = Path(folder) / "vocabulary.gguf"
+            headers.write(stub, path)
+            server = running.enter_context(serve(runtime, path, log, options=["-t", 1, "-ngl", 0, "-b", 32, "-ub", 32]))
+        yield server

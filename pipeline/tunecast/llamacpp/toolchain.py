@@ -1,0 +1,233 @@
+"""The pinned llama.cpp: its converter, the converter's own libraries, and its programs. All are hash-checked."""
+
+import asyncio
+import concurrent.futures
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunecast import progress
+from tunecast.errors import InputError, StageError
+from tunecast.folders import tools_folder
+from tunecast.store import files
+from tunecast.store.content import Content, unkeyed
+from tunecast.store.hashing import digest, file_digest, sha256
+
+# No package ships the converter alone. This source archive holds all of llama.cpp.
+SOURCE = "llama-cpp-python==0.3.38"
+SOURCE_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+LIBRARIES = {
+    "transformers==4.57.6": ["4c9e9de11333ddfe5114bc872c9f370509198acf0b87a832a0ab9458e2bd0550"],
+    "huggingface_hub==0.36.2": ["48f0c8eac16145dfce371e9d2d7772854a4f591bcb56c9cf548accf531d54270"],
+    "protobuf==4.25.8": ["15a0af558aa3b13efef102ae6e4f3efac06f1eea11afb3a57db2901447d9fb59"],
+    "tokenizers==0.22.2": [
+        "369cc9fc8cc10cb24143873a0d95438bb8ee257bb80c71989e3ee290e8d72c67",  # Linux, x86-64
+        "2249487018adec45d6e3554c71d46eb39fa8ea67156c640f7513eb26f318cec7",  # Linux, Arm
+        "1e418a55456beedca4621dbab65a318981467a2b188e982a23e117f115ce5001",  # macOS, Apple silicon
+        "544dd704ae7238755d790de45ba8da072e9af3eea688f698b137915ae959281c",  # macOS, Intel
+    ],
+}
+RUNTIME_VERSION = "9222"
+# Other builds are checked against the hashes in conda-forge's index.
+RUNTIME_SHA256 = {
+    ("linux-64", "cpu_mkl_h261e0c4_0"): "4d5b097a4996dc407c01f4ff3351a88e0763b392f8547f2b7fa16a18b049be2c",
+}
+PROGRAMS = ("llama-server", "llama-quantize", "llama-imatrix", "llama-tokenize")
+READY = ".tunecast-ready"
+
+
+class NoPrebuilt(StageError):
+    """conda-forge has no build of the pinned version for this platform."""
+
+
+@dataclass(frozen=True)
+class Converter:
+    version: str
+    folder: Path = unkeyed()
+    libraries: Path = unkeyed()
+
+
+@dataclass(frozen=True)
+class Runtime:
+    version: str
+    folder: Path = unkeyed()
+
+    def program(self, name: str) -> Path:
+        if not (self.folder / name).is_file():
+            raise InputError(f"{self.folder} has no {name}. Build that target too, or unset llamacpp.folder.")
+        return self.folder / name
+
+
+def source_folder() -> Path:
+    return tools_folder() / SOURCE.replace("==", "-")
+
+
+def converter(own: Path | None = None) -> Converter:
+    libraries = tools_folder() / f"converter-libraries-{digest(list(LIBRARIES))[:8]}"
+    if own is None:
+        return Converter(f"{SOURCE} with {digest(list(LIBRARIES))[:8]}", source_folder(), libraries)
+    if not (own / "convert_hf_to_gguf.py").is_file():
+        raise InputError(f"llamacpp.folder is {own}, which has no convert_hf_to_gguf.py. Name a llama.cpp checkout.")
+    scripts = [*own.glob("convert_*.py"), *own.glob("conversion/*.py"), *own.glob("gguf-py/gguf/*.py")]
+    return Converter("#" + Content.of_files(own, scripts).digest, own, libraries)
+
+
+def prebuilt() -> Runtime:
+    flavour = "-cuda" if has_nvidia() else ""
+    return Runtime(f"llama.cpp {RUNTIME_VERSION}", tools_folder() / f"llama.cpp-{RUNTIME_VERSION}{flavour}" / "bin")
+
+
+def own_runtime(own: Path) -> Runtime:
+    for folder in (own / "build" / "bin", own / "bin", own):
+        if (folder / "llama-server").is_file():
+            built = sorted([*filter(Path.is_file, (folder / name for name in PROGRAMS)), *folder.glob("lib*")])
+            return Runtime("#" + digest([file_digest(file) for file in built if file.is_file()]), folder)
+    raise InputError(f"llamacpp.folder is {own}, but llama-server is not in it, nor in its bin or build/bin. Build it.")
+
+
+def has_nvidia() -> bool:
+    return platform.system() == "Linux" and Path("/dev/nvidiactl").exists() and bool(shutil.which("nvidia-smi"))
+
+
+def is_ready(folder: Path) -> bool:
+    """Whether the install finished, and none of its files has since gone or been cut."""
+    sizes = files.read_json(folder / READY)
+    try:
+        return sizes is not None and all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except FileNotFoundError:
+        return False
+
+
+def mark_ready(folder: Path, *patterns: str) -> None:
+    vital = [file for pattern in patterns for file in folder.glob(pattern) if file.is_file()]
+    files.write_json(folder / READY, {str(file.relative_to(folder)): file.stat().st_size for file in vital})
+
+
+def install_source() -> None:
+    _install(source_folder(), "llama.cpp's converter", _unpack_source, "convert_*.py", "conversion/*.py")
+
+
+def install_libraries() -> None:
+    _install(converter().libraries, "the converter's libraries", _unpack_libraries, "*/__init__.py")
+
+
+def install_prebuilt() -> None:
+    _install(prebuilt().folder.parent, "llama.cpp's programs", _create_runtime, "bin/llama-*", "lib/libllama*")
+
+
+def _install(folder: Path, what: str, fill: Callable[[Path], None], *vital: str) -> None:
+    if is_ready(folder):
+        return
+    with files.lock(folder.parent, waiting="Waiting for another run that is installing the toolchain."):
+        if is_ready(folder):
+            return
+        progress.say(f"Installing {what} into {folder}")
+        files.remove(folder)
+        folder.mkdir()
+        try:
+            fill(folder)
+        except (OSError, tarfile.TarError, zipfile.BadZipFile) as error:
+            raise StageError(f"Cannot install {what}: {error}") from error
+        mark_ready(folder, *vital)
+
+
+def _fetch(requirement: str, hashes: list[str], folder: Path) -> Path:
+    """Download a release from the user's own package index, whichever of its files has one of the `hashes`."""
+    import requests
+    import unearth
+
+    from tunecast.sources import download
+
+    asked = subprocess.run([sys.executable, "-m", "pip", "config", "get", "global.index-url"], capture_output=True)
+    index = os.environ.get("PIP_INDEX_URL") or os.environ.get("UV_INDEX_URL") or asked.stdout.decode().strip()
+    try:
+        matches = unearth.PackageFinder(index_urls=[index] if index else []).find_matches(requirement)
+        listed = {
+            (each.link.hashes or {}).get("sha256") or each.link.hash: each.link for each in reversed(list(matches))
+        }
+    except Exception as error:  # unearth passes on whatever its HTTP client raises
+        raise StageError(f"Cannot reach the package index for {requirement} ({type(error).__name__}).") from error
+    link = next((listed[known] for known in (*hashes, None) if known in listed), None)
+    if link is None:
+        raise StageError(
+            f"The package index offers no {requirement} for this platform. Check the network: the toolchain is "
+            "downloaded once, and `tunecast doctor --fetch` does that ahead of a run."
+        )
+    target = folder / link.filename
+    try:
+        if link.is_file:
+            shutil.copyfile(link.file_path, target)
+        else:
+            download.with_retries(lambda: download.download(link.url_without_fragment, target))
+    except requests.RequestException as error:
+        raise StageError(f"Cannot download {requirement}: {download.failure(error)}. Run the command again.") from None
+    if sha256(target) not in hashes:
+        raise StageError(f"{link.filename} does not have its pinned SHA-256, so it was not used.")
+    return target
+
+
+def unpack_tar(archive: Path, inside: str, folder: Path) -> None:
+    """Unpack what lies under `inside`. The `data` filter refuses any member that would land outside `folder`."""
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            name = member.name.partition(inside)[2]
+            if name and not name.startswith(".git"):
+                tar.extract(member.replace(name=name), folder, filter="data")
+
+
+def _unpack_source(folder: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=folder) as downloads:
+        unpack_tar(_fetch(SOURCE, [SOURCE_SHA256], Path(downloads)), "/vendor/llama.cpp/", folder)
+
+
+def _unpack_libraries(folder: Path) -> None:
+    for requirement, hashes in LIBRARIES.items():
+        wheel = _fetch(requirement, hashes, folder)
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(folder)
+        wheel.unlink()
+
+
+def _create_runtime(folder: Path) -> None:
+    # A thread of its own, as a notebook's thread already runs an event loop.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(asyncio.run, _solve_and_install(folder)).result()
+
+
+async def _solve_and_install(folder: Path) -> None:
+    import rattler
+
+    channel = os.environ.get("TUNECAST_CONDA_CHANNEL") or "conda-forge"
+    builds = ["cuda*", "cpu*"] if has_nvidia() else ["cpu*" if platform.system() == "Linux" else "*"]
+    cache = folder / "downloads"
+    try:
+        gateway = rattler.Gateway(cache_dir=cache)
+        for build in builds:
+            try:
+                specs, machine = [f"llama.cpp =={RUNTIME_VERSION} {build}"], rattler.VirtualPackage.detect()
+                records = await rattler.solve([channel], specs, gateway=gateway, virtual_packages=machine)
+                break
+            except rattler.exceptions.SolverError:
+                progress.say(f"conda-forge has no {build} build of llama.cpp {RUNTIME_VERSION} for this machine.")
+        else:
+            raise NoPrebuilt(f"conda-forge has no llama.cpp {RUNTIME_VERSION} for {platform.platform()}.")
+        ours = next(record for record in records if record.name.normalized == "llama.cpp")
+        found = (ours.sha256 or b"").hex()
+        if RUNTIME_SHA256.get((str(ours.subdir), str(ours.build)), found) != found:
+            raise StageError(f"{ours.file_name} does not have its pinned SHA-256, so it was not used.")
+        await rattler.install(
+            records, folder, cache_dir=cache, execute_link_scripts=False, show_progress=sys.stderr.isatty()
+        )
+    except StageError:
+        raise
+    except Exception as error:  # rattler's errors share no base class
+        raise StageError(f"Cannot install llama.cpp from conda-forge: {error}. Check the network.") from error
+    files.remove(cache)

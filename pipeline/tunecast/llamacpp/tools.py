@@ -1,0 +1,76 @@
+"""Decides which llama.cpp a run uses for what, and has it ready when it is needed."""
+
+import platform
+
+from tunecast import progress
+from tunecast.config.schema import LlamaCppSettings
+from tunecast.errors import StageError
+from tunecast.llamacpp import native, toolchain
+from tunecast.llamacpp.toolchain import Runtime
+
+# Parameters times tokens from which the checks lose more time in the prebuilt x86 runtime than a build takes.
+WORTH_A_BUILD = 2e13
+
+
+class Tools:
+    def __init__(self, settings: LlamaCppSettings) -> None:
+        self._settings = settings
+        self._build: native.Build | None = None
+        self._installed = False
+        self.converter = toolchain.converter(settings.folder)
+        self.runtime = self._pinned()
+        """The runtime in the keys. It quantizes, so that files do not depend on what a machine has built."""
+
+    def _pinned(self) -> Runtime:
+        if self._settings.folder:
+            return toolchain.own_runtime(self._settings.folder)
+        return native.runtime() if self._settings.runtime == "native" else toolchain.prebuilt()
+
+    @property
+    def may_build(self) -> bool:
+        return self._settings.runtime == "auto" and not self._settings.folder
+
+    def install(self, converter: bool = True) -> None:
+        if self._installed:
+            return
+        if converter:
+            toolchain.install_libraries()
+            if not self._settings.folder:
+                toolchain.install_source()
+        if self.runtime == toolchain.prebuilt():
+            try:
+                toolchain.install_prebuilt()
+            except toolchain.NoPrebuilt as error:
+                raise StageError(f"{error} Set llamacpp.runtime=native to build it here.") from error
+        elif not self._settings.folder and not native.is_built():
+            native.Build().finish()
+        self._installed = True
+
+    def require_native(self) -> None:
+        """For an architecture that is newer than the prebuilt runtime."""
+        self.runtime, self._installed = native.runtime(), False
+
+    def expect(self, parameters: int, tokens: int) -> None:
+        """Start a build beside training if the checks to come make it worth its time."""
+        slow = platform.machine() == "x86_64" and not toolchain.has_nvidia()
+        if self.may_build and slow and parameters * tokens > WORTH_A_BUILD and not (self._build or native.is_built()):
+            if tool := native.missing_tool():
+                progress.say(f"There is no {tool} to build a faster llama.cpp, so the checks use the prebuilt one.")
+            else:
+                self._build = native.Build()
+
+    def for_checks(self) -> Runtime:
+        """The fastest runtime at hand, under the pinned one's key."""
+        build, self._build = self._build, None
+        if build:
+            try:
+                build.finish()
+            except StageError as error:
+                progress.say(f"{error}\nThe checks use the prebuilt llama.cpp.")
+        if self.may_build and not toolchain.has_nvidia() and native.is_built():
+            return Runtime(self.runtime.version, native.runtime().folder)
+        return self.runtime
+
+    def close(self) -> None:
+        if self._build:
+            self._build.stop()

@@ -1,0 +1,1 @@
+"""Base weights and adapters, in torch."""

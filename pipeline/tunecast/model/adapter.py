@@ -1,0 +1,162 @@
+"""What a PEFT LoRA adapter does to each base tensor, worked out from its files alone."""
+
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunecast.errors import InputError
+from tunecast.model.base import Layout, canonical
+from tunecast.model.weights import EXPERT, EXPERT_PARTS, Checkpoint
+from tunecast.sources.models import read_settings
+
+_PARTS = re.compile(
+    r"(.+?)\.(lora_A\.weight|lora_B\.weight|lora_B\.bias|lora_embedding_A|lora_embedding_B"
+    r"|lora_magnitude_vector(?:\.weight)?|(?:token_adapter\.)?trainable_tokens_delta)"
+)
+
+
+class Adapter:
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        self.config = read_settings(folder / "adapter_config.json")
+        self.layout = layout
+        self._tensors = Checkpoint([folder / "adapter_model.safetensors"])
+        self._modules: dict[str, dict[str, str]] = defaultdict(dict)
+        self._paths: dict[str, str] = {}
+        self._whole: dict[str, str] = {}
+        self._unused = set(self._tensors.names)
+        for stored in self._tensors.names:
+            if found := _PARTS.fullmatch(stored):
+                part = found[2].removesuffix(".weight").removeprefix("token_adapter.")
+                self._modules[canonical(found[1])][part] = stored
+                self._paths[canonical(found[1])] = found[1].removeprefix("base_model.model.")
+            else:
+                self._whole[re.sub(r"\.(token_adapter|base_layer|modules_to_save)", "", canonical(stored))] = stored
+
+    def unplaced(self) -> list[str]:
+        """The tensors that no call of `apply` has used."""
+        return sorted(self._unused)
+
+    def changes(self, name: str) -> bool:
+        return name in self._whole or name.rpartition(".")[0] in self._modules or bool(self._fused(name))
+
+    def unties_head(self) -> bool:
+        """Whether the head and the embedding, one tensor in the base, were trained apart."""
+        embedding, head = self.layout.embedding, self.layout.head
+        if f"{head}.weight" in self._whole and f"{embedding}.weight" in self._whole:
+            saved = (self._tensors.read(self._whole[f"{name}.weight"]) for name in (embedding, head))
+            if not torch.equal(*saved):
+                return True
+        elif f"{head}.weight" in self._whole or self._saved_as_module(embedding):
+            return True
+        return any(set(self._modules.get(name, ())) - {"trainable_tokens_delta"} for name in (embedding, head))
+
+    def keep_tied(self) -> None:
+        self._unused -= {
+            self._whole.get(f"{self.layout.head}.weight"),
+            *self._modules.get(self.layout.head, {}).values(),
+        }
+
+    def head_source(self) -> str | None:
+        """The saved embedding that a tied head follows, if there is one."""
+        name = f"{self.layout.embedding}.weight"
+        return None if self._saved_as_module(self.layout.embedding) else self._whole.get(name)
+
+    def _saved_as_module(self, module: str) -> bool:
+        listed = any(module.endswith(canonical(each)) for each in self.config.get("modules_to_save") or ())
+        return listed and not self.config.get("ensure_weight_tying")
+
+    def apply(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        """`weight`, in float32 and ours to overwrite, with the adapter merged in. `name` is canonical."""
+        module, _, kind = name.rpartition(".")
+        saved = self._whole.get(name)
+        if saved is None and module == self.layout.head and self.layout.tied and kind == "weight":
+            saved = self.head_source()
+        if saved:
+            weight = self._fitting(saved, self._take(saved), weight.shape)
+        parts = self._modules.get(module, {})
+        if kind == "bias" and "lora_B.bias" in parts:
+            weight += self._take(parts["lora_B.bias"]) * self.scale(module)
+        if kind != "weight":
+            return weight
+        if "trainable_tokens_delta" in parts:
+            weight[self._token_ids(module)] = self._take(parts["trainable_tokens_delta"])
+        # As the (out, in) view that LoRA's factors are made for.
+        embeds = "lora_embedding_A" in parts
+        view = weight.T if embeds or module in self.layout.transposed else weight
+        if embeds or "lora_A" in parts:
+            down, up = self.factors(module)
+            self._fitting(self._paths[module], torch.empty(len(up), down.shape[1], device="meta"), view.shape)
+            view.addmm_(up, down, alpha=self.scale(module))
+        if "lora_magnitude_vector" in parts:
+            view *= (self._take(parts["lora_magnitude_vector"]) / view.norm(dim=1)).view(-1, 1)
+        self._apply_to_expert(name, weight)
+        return weight
+
+    def factors(self, module: str) -> tuple[torch.Tensor, torch.Tensor]:
+        parts = self._modules[module]
+        names = ("lora_embedding_A", "lora_embedding_B") if "lora_embedding_A" in parts else ("lora_A", "lora_B")
+        if not all(name in parts for name in names):
+            raise InputError(f"The adapter has only one of the two LoRA factors of {self._paths[module]}.")
+        return self._take(parts[names[0]]), self._take(parts[names[1]])
+
+    def scale(self, module: str, parameter: str = "", experts: int = 1) -> float:
+        parts = self._modules[module]
+        rank = self._tensors.shape(parts.get("lora_A") or parts["lora_embedding_A"])[0] // experts
+        path = self._paths[module].replace(".base_layer", "") + parameter
+        patterns = self.config.get("alpha_pattern") or {}
+        paths = (path, f"{path}.weight")
+        matching = (alpha for key, alpha in patterns.items() if any(re.fullmatch(rf"(.*\.)?({key})", p) for p in paths))
+        return float(
+            next(matching, self.config["lora_alpha"]) / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+        )
+
+    def _fused(self, name: str) -> list[str]:
+        """PEFT nests one wrapper for each of a layer's two stacks of experts."""
+        found = EXPERT.fullmatch(name)
+        return [each for each in (found[1], f"{found[1]}.base_layer") if each in self._modules] if found else []
+
+    def _apply_to_expert(self, name: str, weight: torch.Tensor) -> None:
+        modules = self._fused(name)
+        if not modules or not (found := EXPERT.fullmatch(name)):
+            return
+        expert, part = int(found[2]), EXPERT_PARTS.get(found[3], found[3])
+        stack = "down_proj" if part == "down_proj" else "gate_up_proj"
+        targets = self.config.get("target_parameters") or ()
+        if len(modules) == 1 and not any(target.endswith(stack) for target in targets):
+            return
+        module = modules[-1] if stack == "gate_up_proj" else modules[0]
+        down, up = self.factors(module)
+        ranks = self.config.get("rank_pattern") or {}
+        path = f"{self._paths[module].replace('.base_layer', '')}.{stack}"
+        rank = next((r for key, r in ranks.items() if re.fullmatch(rf"(.*\.)?({key})", path)), self.config["r"])
+        count = len(down) // rank
+        down, up = down.view(count, rank, -1)[expert], up.view(len(up), rank, count)[:, :, expert]
+        if stack == "gate_up_proj":
+            up = up.chunk(2)[part == "up_proj"]
+        self._fitting(path, torch.empty(len(up), down.shape[1], device="meta"), weight.shape)
+        weight.addmm_(up, down, alpha=self.scale(module, f".{stack}", count))
+
+    def _token_ids(self, module: str) -> Any:
+        listed = self.config["trainable_token_indices"]
+        if isinstance(listed, list):
+            return listed
+        return next(
+            (ids for key, ids in listed.items() if module.endswith(canonical(key))), next(iter(listed.values()))
+        )
+
+    def _take(self, stored: str) -> torch.Tensor:
+        self._unused.discard(stored)
+        return self._tensors.read(stored).float()
+
+    @staticmethod
+    def _fitting(name: str, tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        if tensor.shape != shape:
+            raise InputError(
+                f"The adapter's {name} is for a weight of shape {tuple(tensor.shape)}, and the base has {tuple(shape)}. "
+                "It was trained on another base model."
+            )
+        return tensor

@@ -1,0 +1,160 @@
+"""Runs a batch as one flat sequence: no padding, the rows' shared opening computed once, attention row by row."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch.nn import functional
+
+from tunecast.data.packed import Tokens
+
+# Architectures in which tokens meet only in ordinary attention. Each is tested against the padded path.
+FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2", "mixtral", "qwen3_moe"}
+_NAME = "tunecast_rows"
+_SPARE_AREA = 40 * 40
+"""Rows share an attention call while padding them to one length costs less than a call of this size."""
+
+
+@dataclass
+class Batch:
+    ids: torch.Tensor
+    positions: torch.Tensor
+    groups: list[torch.Tensor | slice]
+    """For each attention call, where its rows' tokens are in the flat sequence."""
+    places: torch.Tensor | None
+    """Where each flat token is in the joined results of those calls, unless they are already in order."""
+    predictors: torch.Tensor
+    """The flat tokens that precede a trained token, in the order of the rows."""
+    labels: torch.Tensor
+
+
+def flatten(rows: Sequence[Tokens], device: Any, share: bool = True) -> Batch:
+    """`share` must be off under dropout, which would otherwise drop the same values for every row."""
+    # A row's last token predicts nothing.
+    inputs = [row.ids[:-1] for row in rows]
+    shared = 0
+    while share and len(rows) > 1 and all(len(ids) > shared + 1 and ids[shared] == inputs[0][shared] for ids in inputs):
+        shared += 1
+    # Sharing makes attention gather its rows, which pays only if it spares a fair part of the tokens.
+    shared *= shared * (len(rows) - 1) * 50 > sum(map(len, inputs))
+    ids, positions = inputs[0][:shared], list(range(shared))
+    where: dict[int, list[int]] = {}
+    grouped: list[list[int]] = []
+    for index in sorted(range(len(rows)), key=lambda index: -len(inputs[index])):
+        length = len(inputs[index])
+        where[index] = [*range(shared), *range(len(ids), len(ids) + length - shared)]
+        ids += inputs[index][shared:]
+        positions += range(shared, length)
+        if grouped and (longest := len(inputs[grouped[-1][0]])) ** 2 - length**2 < _SPARE_AREA and longest <= 256:
+            grouped[-1].append(index)
+        else:
+            grouped.append([index])
+
+    def tensor(values: Any) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.long, device=device)
+
+    groups: list[torch.Tensor | slice] = []
+    places, filled = [0] * len(ids), 0
+    for group in grouped:
+        longest = len(where[group[0]])
+        for index in group:
+            for offset, place in enumerate(where[index]):
+                places[place] = filled + offset
+            filled += longest
+        # Under causal attention, whatever pads the end of a row cannot affect it.
+        padded = [where[index] + [0] * (longest - len(where[index])) for index in group]
+        groups.append(tensor(padded) if shared or len(group) > 1 else slice(padded[0][0], padded[0][-1] + 1))
+    trained = [(index, at) for index, row in enumerate(rows) for at in range(1, len(row.ids)) if row.trained[at]]
+    return Batch(
+        tensor([ids]),
+        tensor([positions]),
+        groups,
+        None if places == list(range(filled)) else tensor(places),
+        tensor([where[index][at - 1] for index, at in trained]),
+        tensor([rows[index].ids[at] for index, at in trained]),
+    )
+
+
+def _attend(
+    module: Any, query: Any, key: Any, value: Any, mask: Any, *, batch: Batch, dropout: float = 0.0, **options: Any
+) -> tuple[torch.Tensor, None]:
+    scale, cap, window = (options.get(name) for name in ("scaling", "softcap", "sliding_window"))
+    by_token = [states[0].transpose(0, 1) for states in (query, key, value)]
+    repeats = query.shape[1] // key.shape[1]
+    results = []
+    for group in batch.groups:
+        if isinstance(group, slice):
+            q, k, v = (states[None, group].transpose(1, 2) for states in by_token)
+        else:
+            q, k, v = (s.index_select(0, group.view(-1)).unflatten(0, group.shape).transpose(1, 2) for s in by_token)
+        length = q.shape[2]
+        visible = None
+        if cap or (window and window < length):
+            visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (window or length))
+        # CUDA's memory-efficient kernel, the only fused one on a T4, does not take grouped keys.
+        if repeats > 1 and (cap or q.is_cuda):
+            k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+        if cap:
+            scores = (torch.tanh(q @ k.transpose(2, 3) * (scale / cap)) * cap).masked_fill(~visible, -torch.inf)
+            result = functional.dropout(scores.softmax(-1, dtype=torch.float32), dropout).to(v.dtype) @ v
+        else:
+            result = functional.scaled_dot_product_attention(
+                q,
+                k,
+                v,
+                visible,
+                dropout,
+                is_causal=visible is None,
+                scale=scale,
+                enable_gqa=k.shape[1] != q.shape[1],
+            )
+        results.append(result.transpose(1, 2).flatten(0, 1))
+    joined = torch.cat(results) if len(results) > 1 else results[0]
+    return (joined if batch.places is None else joined.index_select(0, batch.places))[None].contiguous(), None
+
+
+transformers.AttentionInterface.register(_NAME, _attend)
+
+
+def supports(model: Any) -> bool:
+    return model.config.model_type in FAMILIES and not getattr(model.config, "use_bidirectional_attention", False)
+
+
+@contextlib.contextmanager
+def attention_by_row(model: Any) -> Iterator[None]:
+    """Must span the backward pass too, since checkpointing runs the layers again there."""
+    before = model.config._attn_implementation
+    model.config._attn_implementation = _NAME if supports(model) else before
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = before
+
+
+def hidden_states(model: Any, batch: Batch) -> torch.Tensor:
+    """The last hidden state of each token that precedes a trained one."""
+    output = model.base_model(input_ids=batch.ids, position_ids=batch.positions, use_cache=False, batch=batch)
+    return output.last_hidden_state[0].index_select(0, batch.predictors)
+
+
+def logits(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+    scores = model.get_output_embeddings()(hidden).float()
+    cap = getattr(model.config, "final_logit_softcapping", None)
+    return torch.tanh(scores / cap) * cap if cap else scores
+
+
+def padded_logits(forward: Any, rows: Sequence[Tokens], device: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The plain path, for any architecture: logits and labels of the trained tokens, from a padded batch."""
+    longest = max(len(row.ids) for row in rows)
+
+    def padded(lists: Any) -> torch.Tensor:
+        return torch.tensor([[*values, *[0] * (longest - len(values))] for values in lists], device=device)
+
+    ids, trained = padded(row.ids for row in rows), padded(row.trained for row in rows)[:, 1:].bool()
+    mask = padded([1] * len(row.ids) for row in rows)
+    return forward(input_ids=ids, attention_mask=mask, use_cache=False).logits[:, :-1][trained].float(), ids[:, 1:][
+        trained
+    ]

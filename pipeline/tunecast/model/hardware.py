@@ -1,0 +1,40 @@
+"""Chooses the device and the precision from what the machine really does fast."""
+
+import ctypes
+import platform
+
+import psutil
+import torch
+
+from tunecast.errors import InputError
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def choose_device(wanted: str) -> str:
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise InputError("train.device is cuda, but torch sees no GPU. In Colab: Runtime > Change runtime type.")
+    return "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def choose_precision(wanted: str, device: str, model_type: str = "") -> str:
+    if wanted != "auto":
+        return wanted
+    if device == "cuda":
+        # A T4 reports bf16 support that is only emulated, and Gemma 3's activations overflow fp16.
+        without_bf16 = "fp32" if model_type.startswith("gemma3") else "fp16"
+        return "bf16" if torch.cuda.get_device_capability()[0] >= 8 else without_bf16
+    # Without these instructions, bf16 products are up to a hundred times slower than fp32.
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def free_memory(device: str) -> int:
+    return int(torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available)
+
+
+def reuse_freed_memory() -> None:
+    """glibc gives large blocks back at once, and faulting them in again for each tensor is slow."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)

@@ -1,0 +1,1 @@
+"""Modelfiles that reproduce training, and the check in a running Ollama."""

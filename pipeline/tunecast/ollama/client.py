@@ -1,0 +1,58 @@
+"""The few calls that Tunecast makes to the user's Ollama, at OLLAMA_HOST."""
+
+import os
+import urllib.parse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from tunecast.errors import StageError
+
+
+class Ollama:
+    def __init__(self) -> None:
+        named = os.environ.get("OLLAMA_HOST", "").strip()
+        place = urllib.parse.urlsplit(named if "://" in named else f"http://{named}")
+        host = "127.0.0.1" if place.hostname in (None, "0.0.0.0") else place.hostname
+        port = f":{place.port or 11434}" if place.port or "://" not in named else ""
+        self.address = f"{place.scheme}://{f'[{host}]' if ':' in str(host) else host}{port}"
+        self._session = requests.Session()
+        self._session.trust_env = host not in ("127.0.0.1", "localhost")
+
+    def _post(self, path: str, **body: Any) -> Any:
+        try:
+            response = self._session.post(self.address + path, timeout=(5, None), **body)
+        except requests.RequestException as error:
+            raise StageError(
+                f"Ollama does not answer at {self.address}. Start it with `ollama serve`, or set OLLAMA_HOST."
+            ) from error
+        if not response.ok:
+            raise StageError(f"Ollama refused {path}: {response.text[:400]}")
+        return response.json() if response.content else None
+
+    def create(self, name: str, file: Path, sha256: str, template: str, parameters: dict[str, Any]) -> None:
+        with file.open("rb") as content:
+            self._post(f"/api/blobs/sha256:{sha256}", data=content)
+        model = {
+            "model": name,
+            "files": {"model.gguf": f"sha256:{sha256}"},
+            "template": template,
+            "parameters": parameters,
+        }
+        self._post("/api/create", json=model | {"stream": False})
+
+    def prompt(self, name: str, messages: Sequence[Any], tools: Sequence[Any] = ()) -> str:
+        return str(self._chat(name, messages, tools, _debug_render_only=True)["_debug_info"]["rendered_template"])
+
+    def answer(self, name: str, messages: Sequence[Any], tools: Sequence[Any], limit: int) -> dict[str, Any]:
+        return self._chat(name, messages, tools, options={"temperature": 0, "num_predict": limit})
+
+    def _chat(self, name: str, messages: Sequence[Any], tools: Sequence[Any], **more: Any) -> dict[str, Any]:
+        named = [{**each, "tool_name": each["name"]} if "name" in each else each for each in messages]
+        return dict(
+            self._post(
+                "/api/chat", json={"model": name, "messages": named, "tools": list(tools), "stream": False, **more}
+            )
+        )

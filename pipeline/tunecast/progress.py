@@ -1,0 +1,83 @@
+"""Progress on standard error: bars with time left on a terminal or in a notebook, plain lines in a log."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+SECONDS_BETWEEN_LINES = 15
+
+_bars: dict[str, Any] = {}
+_last_line: dict[str, float] = {}
+_forward: Callable[[str, tuple[Any, ...]], None] | None = None
+
+
+def forward_to(send: Callable[[str, tuple[Any, ...]], None]) -> None:
+    """In a worker process, hand progress to the parent, which owns the terminal or the notebook cell."""
+    global _forward
+    _forward = send
+
+
+def say(text: str) -> None:
+    if _forward:
+        _forward("say", (text,))
+    elif _bars and _interactive():
+        next(iter(_bars.values())).write(text, file=sys.stderr)
+    else:
+        print(text, file=sys.stderr, flush=True)
+
+
+def update(label: str, done: int, total: int | None, unit: str = "row", note: str = "") -> None:
+    if _forward:
+        _forward("update", (label, done, total, unit, note))
+        return
+    from tqdm import tqdm
+
+    now, finished = time.monotonic(), total is not None and done >= total
+    if label not in _bars:
+        _last_line[label] = now
+        _bars[label] = (
+            tqdm(desc=f"  {label}", total=total, initial=done, unit=unit, unit_scale=unit == "B", leave=False)
+            if _interactive()
+            else (now, done)
+        )
+    if _interactive():
+        _bars[label].set_postfix_str(note, refresh=False)
+        _bars[label].update(done - _bars[label].n)
+    elif now - _last_line[label] >= SECONDS_BETWEEN_LINES:
+        _last_line[label] = now
+        began, first = _bars[label]
+        say(tqdm.format_meter(done, total, now - began, 100, f"  {label}", True, unit, unit == "B", None, None, note,
+                              initial=first))  # fmt: skip
+    if finished:
+        _close(label)
+
+
+def track(items: Iterable[T], label: str, total: int, unit: str = "row") -> Iterator[T]:
+    update(label, 0, total, unit)
+    for done, item in enumerate(items, 1):
+        yield item
+        update(label, done, total, unit)
+
+
+def close_bars() -> None:
+    for label in list(_bars):
+        _close(label)
+
+
+def size(count: float) -> str:
+    for unit, step in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= step:
+            return f"{count / step:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def _close(label: str) -> None:
+    bar = _bars.pop(label)
+    if not isinstance(bar, tuple):
+        bar.close()
+
+
+def _interactive() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules

@@ -1,0 +1,1 @@
+"""Finds and fetches what a config names: models, adapters and data files."""

@@ -1,0 +1,169 @@
+"""Finds a model or adapter, in a folder or on the hub, and names its parts by content."""
+
+import fnmatch
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunecast import progress
+from tunecast.errors import InputError, StageError
+from tunecast.store.artifacts import Store
+from tunecast.store.content import UNKNOWN, Content
+from tunecast.store.hashing import digest
+
+TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json",
+    "special_tokens_map.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
+)  # fmt: skip
+CONFIG_FILES = ("config.json", "generation_config.json", "*.py")
+SMALL_FILES = (*TOKENIZER_FILES, *CONFIG_FILES, "adapter_config.json")
+WEIGHT_FILES = (
+    ("model*.safetensors", "model.safetensors.index.json"),
+    ("pytorch_model*.bin", "pytorch_model*.json"),
+)
+ADAPTER_FILES = (("adapter_model.safetensors",), ("adapter_model.bin",))
+
+
+@dataclass
+class ModelSource:
+    """`folder` is None only while planning, for a hub model that has not been downloaded."""
+
+    name: str
+    folder: Path | None
+    revision: str | None = None
+    """The commit, for a hub model."""
+    hub_files: Sequence[str] = ()
+
+    def has(self, pattern: str) -> bool:
+        if self.revision:
+            return bool(fnmatch.filter(self.hub_files, pattern))
+        return bool(self.folder and any(self.folder.glob(pattern)))
+
+    def has_tokenizer(self) -> bool:
+        return any(map(self.has, ("tokenizer.json", "tokenizer.model", "vocab.json")))
+
+    def has_weights(self) -> bool:
+        return any(self.has(form[0]) for form in WEIGHT_FILES)
+
+    def json(self, name: str) -> dict[str, Any]:
+        return read_settings(self.folder / name) if self.folder else {}
+
+    def content(self, patterns: Sequence[str]) -> Content:
+        if self.folder is None:
+            return Content(UNKNOWN, Path())
+        return Content.of_files(self.folder, {file for each in patterns for file in self.folder.glob(each)})
+
+    def weights(self, fetch: bool, forms: Sequence[Sequence[str]] = WEIGHT_FILES) -> Content:
+        """The weights with the config that gives them their meaning."""
+        if self.folder is None:
+            return Content(UNKNOWN, Path())
+        form = next((form for form in forms if self.has(form[0])), None)
+        if form is None:
+            raise InputError(f"{self.name} holds no weights: expected {' or '.join(form[0] for form in forms)}.")
+        if self.revision and not _complete(self.folder, self.hub_files, form):
+            if not fetch:
+                return Content(UNKNOWN, self.folder)
+            _download(self.name, self.revision, form)
+        if index := next(self.folder.glob(form[-1]), None) if len(form) > 1 else None:
+            # A stray shard from an earlier save is not part of the model.
+            form = [index.name, *set(read_settings(index).get("weight_map", {}).values())]
+            if lost := [name for name in form if not (self.folder / name).is_file()]:
+                raise InputError(f"{self.name} lacks {lost[0]}, which {index.name} lists.")
+        return self.content([*form, "adapter_config.json" if forms is ADAPTER_FILES else "config.json", "*.py"])
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of a model's JSON files, or nothing when it is absent."""
+    if not path.is_file():
+        return {}
+    try:
+        settings = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} should hold a JSON object.")
+    return settings
+
+
+def find(name: str, store: Store, *, revision: str | None = None, fetch: bool = True) -> ModelSource:
+    """A hub model's revision is resolved once and remembered, so a push to its main branch trains nothing."""
+    if Path(name).is_absolute():
+        if not Path(name).is_dir():
+            raise InputError(f"{name} is not a folder. Name the folder that holds the model, or a hub id.")
+        return ModelSource(name, Path(name))
+    note = f"revisions/{digest([name, revision])}.json"
+    pinned = store.read_note(note)
+    if pinned is None:
+        if not fetch:
+            return ModelSource(name, None)
+        pinned = _resolve(name, revision)
+        store.write_note(note, pinned)
+    folder = _snapshot(name, pinned["commit"])
+    if not _complete(folder, pinned["files"], SMALL_FILES):
+        if not fetch:
+            return ModelSource(name, None)
+        _download(name, pinned["commit"], SMALL_FILES)
+    return ModelSource(name, folder, pinned["commit"], pinned["files"])
+
+
+def _snapshot(name: str, commit: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots" / commit
+
+
+def _complete(folder: Path, names: Sequence[str], patterns: Sequence[str]) -> bool:
+    return all((folder / name).exists() for pattern in patterns for name in fnmatch.filter(names, pattern))
+
+
+def _resolve(name: str, revision: str | None) -> dict[str, Any]:
+    import huggingface_hub as hub
+
+    try:
+        info = hub.model_info(name, revision=revision)
+        return {"model": name, "commit": info.sha, "files": [file.rfilename for file in info.siblings or ()]}
+    except Exception as error:  # the hub's HTTP client, and so its exceptions, differ between versions
+        # Without a network, a model that is already in the Hugging Face cache will do.
+        for file in ("config.json", "adapter_config.json"):
+            cached = hub.try_to_load_from_cache(name, file, revision=revision) if _unreachable(error) else None
+            if isinstance(cached, str):
+                folder = Path(cached).parent
+                return {"model": name, "commit": folder.name, "files": [path.name for path in folder.iterdir()]}
+        raise hub_error(name, error) from error
+
+
+def _download(name: str, commit: str, patterns: Sequence[str]) -> None:
+    import huggingface_hub as hub
+
+    progress.say(f"Downloading {name}")
+    try:
+        hub.snapshot_download(name, revision=commit, allow_patterns=list(patterns))
+    except Exception as error:
+        raise hub_error(name, error) from error
+
+
+def _status(error: BaseException | None) -> int | None:
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
+
+
+def _unreachable(error: Exception) -> bool:
+    return (_status(error) or 500) >= 500 and type(error).__name__ != "HFValidationError"
+
+
+def hub_error(name: str, error: Exception) -> InputError | StageError:
+    if isinstance(error, OSError) and error.errno == 28:
+        return StageError(f"No space left to download {name}. Free some, or set HF_HOME to a larger disk.")
+    if _unreachable(error):
+        return StageError(f"Cannot download {name} from the hub ({type(error).__name__}). Check the network.")
+    if type(error).__name__ == "GatedRepoError":
+        return InputError(
+            f"{name} is gated. Accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN."
+        )
+    return InputError(
+        f"{name} was not found: no such file or folder here, and the hub has no such repository or revision that "
+        "you may read. Check the spelling. For a private or gated one, run `hf auth login` or set HF_TOKEN."
+    )

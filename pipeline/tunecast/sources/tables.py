@@ -1,0 +1,154 @@
+"""Turns what `data.train` and `data.eval` name into local files. Remote ones are checked for changes."""
+
+import glob
+import json
+import urllib.parse
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunecast import progress
+from tunecast.config.load import DATA_SUFFIX
+from tunecast.config.schema import Source
+from tunecast.errors import InputError, StageError
+from tunecast.sources.models import hub_error
+from tunecast.store import files
+from tunecast.store.artifacts import Store
+from tunecast.store.content import UNKNOWN, Content, unkeyed
+from tunecast.store.hashing import digest, hash_file
+
+
+class MissingData(InputError):
+    """A dataset that is not on this machine, which `export` can do without."""
+
+
+@dataclass(frozen=True)
+class DataFile:
+    file: Content
+    ending: str
+    """Such as `.csv.gz`, which decides how the bytes are read."""
+    sheet: str | None
+    label: str = unkeyed()
+
+
+def resolve(sources: Sequence[Source], split: str, store: Store, fetch: bool) -> tuple[DataFile, ...]:
+    found = []
+    for source in sources:
+        if "://" in source.path:
+            paths = [_from_url(source.path, store, fetch)]
+        elif Path(source.path).is_absolute():
+            paths = _local(source.path)
+        else:
+            paths = [_from_hub(source, source.split or split, store, fetch)]
+        for path in paths:
+            content = Content.of_file(path) if path.exists() else Content(UNKNOWN, path)
+            endings = [ending for ending in path.suffixes[-2:] if DATA_SUFFIX.match(ending)]
+            found.append(DataFile(content, "".join(endings).lower(), source.sheet, path.name))
+    return tuple(found)
+
+
+def keep(rows: Iterable[dict[str, Any]], store: Store) -> Path:
+    """Save rows given in Python, such as a `datasets.Dataset`, as a file that a config can name."""
+    features = getattr(rows, "features", None) or {}
+    labels = {name: kind.names for name, kind in features.items() if hasattr(kind, "names")}
+    rows = (without_nulls(with_label_names(dict(row), labels)) for row in rows)
+    draft = store.root / "downloads" / f"{uuid.uuid4().hex}.partial"
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    with draft.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+    target = draft.parent / hash_file(draft) / "dataset.jsonl"
+    target.parent.mkdir(exist_ok=True)
+    return draft.replace(target)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every nested object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+def with_label_names(row: dict[str, Any], labels: dict[str, list[str]]) -> dict[str, Any]:
+    """`datasets` stores a class label as its number."""
+    named = {name: names[row[name]] if row[name] in range(len(names)) else None for name, names in labels.items()}
+    return {name: "" if cell is None else cell for name, cell in (row | named).items()}
+
+
+def _local(name: str) -> list[Path]:
+    path = Path(name)
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        matches = [file for file in sorted(path.iterdir()) if DATA_SUFFIX.search(file.name)]
+    else:
+        matches = [Path(match) for match in sorted(glob.glob(name, recursive=True))]  # noqa: PTH207
+    # Excel leaves `~$` lock files beside an open workbook, and macOS leaves `._` files on shared disks.
+    matches = [file for file in matches if file.is_file() and not file.name.startswith(("~$", "."))]
+    if not matches:
+        raise MissingData(f"No data file at {name}. A path in a config is relative to the config file.")
+    return matches
+
+
+def _from_url(url: str, store: Store, fetch: bool) -> Path:
+    import requests
+
+    from tunecast.sources import download
+
+    folder = store.root / "downloads" / digest(url)
+    target = folder / (Path(urllib.parse.unquote(urllib.parse.urlsplit(url).path)).name or "data")
+    if not fetch or (download.offline() and target.exists()):
+        return target
+    if not url.startswith(("http://", "https://")):
+        raise InputError(f"{download.public(url)}: data comes from http or https addresses, files or the hub.")
+    with files.lock(folder):
+        tag = files.read_json(folder / "etag.json") if target.exists() else None
+        try:
+            headers = download.with_retries(
+                lambda: download.download(url, target, {"If-None-Match": tag} if tag else {})
+            )
+        except requests.RequestException as error:
+            message = f"Cannot download {download.public(url)}: {download.failure(error)}."
+            if not download.passing(error):
+                raise MissingData(message) from None
+            if not target.exists():
+                raise StageError(message) from None
+            progress.say(f"{message} Using the copy from the last download.")
+        else:
+            if headers is not None:
+                files.write_json(folder / "etag.json", headers.get("ETag"))
+    return target
+
+
+def _from_hub(source: Source, split: str, store: Store, fetch: bool) -> Path:
+    folder = store.root / "downloads" / digest([source.path, source.config, split])
+    target = folder / f"{source.path.replace('/', '--')}.parquet"
+    if not fetch:
+        return target
+    import huggingface_hub
+
+    try:
+        commit = huggingface_hub.dataset_info(source.path).sha
+    except Exception as error:  # the hub's HTTP client, and so its exceptions, differ between versions
+        problem = hub_error(source.path, error)
+        if isinstance(problem, InputError):
+            raise MissingData(str(problem)) from error
+        if not target.exists():
+            raise problem from error
+        progress.say(f"The hub cannot be reached. Using the last download of {source.path}.")
+        return target
+    with files.lock(folder):
+        if not target.exists() or files.read_json(folder / "commit.json") != commit:
+            import datasets
+
+            try:
+                rows = datasets.load_dataset(source.path, source.config, split=split, revision=commit)
+            except (ValueError, FileNotFoundError, RuntimeError) as error:
+                raise InputError(
+                    f"Cannot load {source.path}: {error}\nName a part as {{path: {source.path}, config: …, split: …}}."
+                ) from error
+            rows.to_parquet(folder / "rows.partial")
+            (folder / "rows.partial").replace(target)
+            files.write_json(folder / "commit.json", commit)
+    return target

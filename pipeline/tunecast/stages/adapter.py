@@ -1,0 +1,78 @@
+"""Takes in an adapter that was trained elsewhere, and refuses one that merging could not honour."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunecast.engine.stage import Facts, Stage
+from tunecast.errors import InputError
+from tunecast.model.base import Layout, canonical
+from tunecast.sources.models import read_settings
+from tunecast.store.content import Content
+
+# Each of these computes something other than base plus scaled B times A.
+NOT_MERGEABLE = (
+    "alora_invocation_tokens",
+    "layer_replication",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "kasa_config",
+)
+CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+
+
+@dataclass(frozen=True)
+class ImportAdapter(Stage):
+    """Makes `adapter/`, with its weights as safetensors."""
+
+    kind = "adapter"
+    worker = "model"
+
+    source: Content
+    layout: Content
+
+    def run(self, out: Path, log: Path) -> Facts:
+        from safetensors.torch import save_file
+
+        from tunecast.model.weights import Checkpoint
+
+        config = read_settings(self.source.path / "adapter_config.json")
+        _refuse_other_methods(config)
+        (out / "adapter").mkdir()
+        target, source = (
+            out / "adapter" / "adapter_model.safetensors",
+            self.source.path / "adapter_model.safetensors",
+        )
+        tensors = Checkpoint([source if source.is_file() else source.with_suffix(".bin")])
+        if source.is_file():
+            shutil.copyfile(source, target)
+        else:
+            save_file({name: tensors.read(name).contiguous() for name in tensors.names}, target, {"format": "pt"})
+        if not tensors.names:
+            raise InputError("The adapter's file holds no tensors. It was probably saved from a sharded model.")
+        if broken := next((name for name in tensors.names if not tensors.read(name).isfinite().all()), None):
+            raise InputError(f"The adapter's {broken} holds NaN or infinity. Use an earlier checkpoint.")
+        config["base_model_name_or_path"] = None
+        (out / "adapter" / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        layout = Layout.model_validate_json(self.layout.path.read_bytes())
+        rows, by_row = None, config.get("trainable_token_indices") or ()
+        for name in tensors.names:
+            table, _, part = canonical(name).partition(f"{layout.embedding}.")
+            if not table and part.endswith(("weight", "lora_embedding_A")) and "magnitude" not in part:
+                rows = tensors.shape(name)[part == "lora_embedding_A"]
+        trained = [token for ids in (by_row.values() if isinstance(by_row, dict) else [by_row]) for token in ids]
+        return {"rows": rows, "trained_rows": max(trained, default=-1) + 1}
+
+
+def _refuse_other_methods(config: Facts) -> None:
+    if config.get("peft_type") != "LORA":
+        raise InputError(f"The adapter's method is {config.get('peft_type')}. Tunecast exports LoRA, rsLoRA and DoRA.")
+    if used := next((key for key in NOT_MERGEABLE if config.get(key)), None):
+        raise InputError(f"The adapter uses {used}, which cannot be merged into plain weights.")
+    if str(config.get("init_lora_weights")).lower().startswith(CHANGES_THE_BASE):
+        raise InputError(
+            f"The adapter was initialised with {config['init_lora_weights']}, which alters the base weights. Save it "
+            "as plain LoRA with PEFT's path_initial_model_for_weight_conversion."
+        )

@@ -1,0 +1,213 @@
+"""Runs a GGUF in llama-server and holds it against the reference. Thresholds are applied afterwards, for free."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tunecast.checks import metadata, prompts, readings, scores, soundness, token_ids
+from tunecast.checks.readings import Raw
+from tunecast.checks.record import Reference, ReferenceRow, greedy_limit, known_start
+from tunecast.checks.scores import RowScore
+from tunecast.engine.stage import Facts, Stage
+from tunecast.llamacpp import header as headers
+from tunecast.llamacpp import vocabulary as fields
+from tunecast.llamacpp.header import Damaged, Header
+from tunecast.llamacpp.server import Refused, Server, serve
+from tunecast.llamacpp.toolchain import Runtime
+from tunecast.model import config_files
+from tunecast.results import Findings
+from tunecast.store.content import Content
+from tunecast.tokenizer.chat import Chat
+
+MEASURED = "measured.json"
+ADVICE = "The export changed it."
+
+
+class Measured(BaseModel):
+    findings: Findings = Findings()
+    trained: list[RowScore] = []
+    """Against the model as trained."""
+    merged: list[RowScore] = []
+    """Against the model that was merged, which is the same one unless the merge moved it on purpose."""
+
+    @classmethod
+    def load(cls, folder: Path) -> "Measured":
+        return cls.model_validate_json((folder / MEASURED).read_bytes())
+
+    def verdict(self, max_kl: float, against: str) -> Findings:
+        findings = self.findings.model_copy(deep=True)
+        if self.merged:
+            findings.extend(scores.judge(self.merged, max_kl, against))
+        return findings
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What a file is held against."""
+
+    reference: Content
+    merged_reference: Content | None
+    tokenizer: Content
+    samples: int
+    max_tokens: int
+    first: int = 0
+    """The first of the reference's rows to use."""
+
+    def load(self) -> tuple[Reference, list[ReferenceRow], list[ReferenceRow]]:
+        reference = Reference.load(self.reference.path)
+        merged = Reference.load(self.merged_reference.path) if self.merged_reference else reference
+        end = min(self.first + self.samples, len(merged.rows))
+        return reference, reference.rows[self.first : end], merged.rows[self.first : end]
+
+
+@dataclass(frozen=True)
+class Verify(Stage):
+    """Makes `measured.json`. Without `model_config` it takes the figures only, and checks nothing else."""
+
+    kind = "verify"
+
+    file: Content
+    quant: str
+    standard: Standard
+    runtime: Runtime
+    model_config: Content | None = None
+    accept_differences: bool = False
+    own_template: bool = False
+    """Whether the user gave the file another template than training's."""
+    lora: Content | None = None
+
+    def run(self, out: Path, log: Path) -> Facts:
+        measured = Measured()
+        try:
+            self.measure(measured, log)
+        except (Refused, Damaged) as error:
+            loaded = any(check.name == "loads" for check in measured.findings.checks)
+            measured.findings.add("runs" if loaded else "loads", str(error), "")
+        (out / MEASURED).write_text(measured.model_dump_json(), encoding="utf-8")
+        return {}
+
+    def measure(self, measured: Measured, log: Path) -> None:
+        findings, chat = measured.findings, Chat.load(self.standard.tokenizer.path)
+        reference, rows, merged = self.standard.load()
+        header = headers.read(self.file.path)
+        if self.model_config:
+            findings.extend(soundness.check(header, ADVICE))
+            read_back = metadata.read_with_gguf_package(self.file.path, header)
+            findings.extend(metadata.check_vocabulary(read_back, chat, ADVICE))
+            findings.extend(metadata.check_rope(header, config_files.pinned(self.model_config.path, 0, "")))
+        longest = max(len(row.example.prompt_ids) + len(row.example.answer_ids) for row in rows) + 16
+        options = ["--check-tensors", *(["--lora", self.lora.path] if self.lora else [])]
+        with serve(self.runtime, self.file.path, log, longest, len(rows), options) as server:
+            findings.add("loads", None, "llama-server loads it, and no tensor holds NaN or infinity")
+            if self.model_config:
+                self._check_text(server, chat, header, reference, rows, findings)
+            raws = self._read(server, chat, rows, reference.stops)
+            if self.model_config:
+                findings.extend(_check_generation(server, merged, raws, reference.stops))
+        for scored, against in ((measured.trained, rows), (measured.merged, merged)):
+            pairs = zip(against, raws, strict=True)
+            scored += [scores.score(row, raw.at(row.top_ids), reference.stops, chat.decode) for row, raw in pairs]
+
+    def _check_text(
+        self,
+        server: Server,
+        chat: Chat,
+        header: Header,
+        reference: Reference,
+        rows: list[ReferenceRow],
+        findings: Findings,
+    ) -> None:
+        findings.extend(token_ids.check_probes(server, chat, reference.probes, ADVICE))
+        examples = [row.example for row in rows if row.example.messages]
+        if examples:
+            prompt_ids = [(example.prompt, example.prompt_ids) for example in examples]
+            findings.extend(token_ids.check_rows(server, chat, prompt_ids, "held-out prompts", self.accept_differences))
+        standard = prompts.standard_examples(header.get(fields.TEMPLATE), chat.definition.roles, chat.encode)
+        bos = prompts.bos_of(header)
+        if self.own_template and (differences := prompts.check_prompts(server, examples, bos, "").failures):
+            findings.warn(f"export.chat_template does not build training's prompts: {differences[0].detail}".strip())
+        findings.extend(prompts.check_prompts(server, standard + ([] if self.own_template else examples), bos, ADVICE))
+        findings.extend(prompts.check_stops(server, {each: chat.decode([each]) for each in reference.stops}, ADVICE))
+
+    def _read(self, server: Server, chat: Chat, rows: Sequence[ReferenceRow], stops: Sequence[int]) -> list[Raw]:
+        plain_token = chat.encode_continuation("a")[-1]
+
+        def read(index: int) -> Raw:
+            example = rows[index].example
+            raw = readings.along(
+                server, example.prompt_ids, example.answer_ids[: len(rows[index].top_ids)], plain_token
+            )
+            limit = greedy_limit(index, example, raw.top, self.standard.max_tokens) if self.model_config else 0
+            if limit:
+                raw.greedy = known_start(example, raw.top)
+                if raw.greedy[-1] not in stops and len(raw.greedy) < limit:
+                    raw.greedy += server.complete(example.prompt_ids + raw.greedy, limit - len(raw.greedy))["tokens"]
+            return raw
+
+        return readings.side_by_side(server, read, range(len(rows)), f"checking {self.quant}")
+
+
+def _check_generation(
+    server: Server, rows: Sequence[ReferenceRow], raws: Sequence[Raw], stops: Sequence[int]
+) -> Findings:
+    """Let the file write freely where the trained model's answer is known, and see that it ends in the same place."""
+    findings = Findings()
+    known = [
+        (row.example, row.example.answer_ids if row.trained.top == row.example.answer_ids else row.trained.greedy)
+        for row in rows
+    ]
+    ended = [(example, answer) for example, answer in known if answer and answer[-1] in stops]
+    asked = sorted(ended[:16], key=lambda each: len(each[1]))[:4] or [(rows[0].example, rows[0].trained.top[:8])]
+    replies = readings.side_by_side(
+        server, lambda each: server.complete(each[0].prompt_ids, len(each[1]) + 2), asked, "writing"
+    )
+    problem = None
+    for (_, answer), reply in zip(asked, replies, strict=True):
+        if not reply["tokens"] or (
+            not reply["content"] and len(reply["tokens"]) > 1 and reply["tokens"][: len(answer)] != answer
+        ):
+            problem = "it prints nothing"
+        elif reply["tokens"][: len(answer)] == answer and answer[-1] in stops and reply["stop_type"] != "eos":
+            problem = f"it writes the trained model's answer and then runs on: {reply['content'][-80:]!r}"
+    stopping = [raw.top[-1] in stops for row, raw in zip(rows, raws, strict=True) if _surely_stops(row, stops)]
+    if len(stopping) >= 4 and sum(stopping) < len(stopping) / 2:
+        problem = (
+            problem or f"it stops at only {sum(stopping)} of the {len(stopping)} places where the trained model does"
+        )
+    findings.add(
+        "generation",
+        problem,
+        f"it writes text, and stops at {sum(stopping)} of {len(stopping)} places where the trained model surely does",
+    )
+    return findings
+
+
+def _surely_stops(row: ReferenceRow, stops: Sequence[int]) -> bool:
+    return row.trained.top[-1] in stops and row.trained.log_probabilities[-1][0] > -0.2
+
+
+@dataclass(frozen=True)
+class VerifyMerged(Stage):
+    """Scores the merged folder in torch, to tell a fault of the merge from one of the converter."""
+
+    kind = "verify-merged"
+    worker = "model"
+
+    merged: Content
+    rows: int
+    standard: Standard
+    trust_remote_code: bool
+
+    def run(self, out: Path, log: Path) -> Facts:
+        from tunecast.model.base import Base
+        from tunecast.model.recording import Recorder
+
+        reference, _, rows = self.standard.load()
+        base = Base(self.merged, "16bit", trust_remote_code=self.trust_remote_code)
+        found = Recorder(base, None, self.rows, "auto", reference.stops, self.standard.max_tokens).read(rows)
+        decode = Chat.load(self.standard.tokenizer.path).decode
+        scored = [scores.score(row, reading, reference.stops, decode) for row, reading in zip(rows, found, strict=True)]
+        (out / MEASURED).write_text(Measured(merged=scored).model_dump_json(), encoding="utf-8")
+        return {}

@@ -1,0 +1,186 @@
+"""Artifacts and their manifests. docs/store.md describes the format."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from tunecast import folders
+from tunecast.errors import InputError
+from tunecast.store import files
+from tunecast.store.content import UNKNOWN, Content
+from tunecast.store.hashing import digest, file_digest, hash_file
+from tunecast.store.remote import Remote
+
+FORMAT = 1
+
+
+class Output(BaseModel):
+    digest: str
+    bytes: int
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    kind: str
+    key: str
+    scratch: bool = False
+    inputs: dict[str, Any] = {}
+    outputs: dict[str, Output] = {}
+    facts: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+    seconds: float = 0
+    created: str = ""
+    seal: str = ""
+    """The hash of the fields above, so that a damaged manifest is not believed."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.kind}/{self.key}"
+
+    @property
+    def bytes(self) -> int:
+        return sum(output.bytes for output in self.outputs.values())
+
+
+@dataclass(frozen=True)
+class Artifact:
+    manifest: Manifest
+    path: Path
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.manifest.facts
+
+    @property
+    def made(self) -> bool:
+        """False for the stand-in that `plan` uses in place of a stage that has yet to run."""
+        return bool(self.manifest.created)
+
+    def part(self, name: str = "") -> Content:
+        """One file or folder of the artifact, or all of it, as an input for another stage."""
+        outputs = self.manifest.outputs
+        if not self.made:
+            found = UNKNOWN
+        elif name in outputs:
+            found = outputs[name].digest
+        else:
+            prefix = f"{name}/" if name else ""
+            found = digest({key[len(prefix) :]: out.digest for key, out in outputs.items() if key.startswith(prefix)})
+        return Content(found, self.path / name, self.manifest.id)
+
+
+class Store:
+    """A local folder, which mirrors a remote one when the address is a URL such as `s3://bucket/path`."""
+
+    def __init__(self, address: str | None = None) -> None:
+        address = address or folders.store_address()
+        self.remote = Remote(address) if "://" in address else None
+        local = folders.cache_home() / "mirrors" / digest(address) if self.remote else Path(address)
+        self.root = local.expanduser().resolve()
+        self.scratch = folders.scratch_folder() or self.root / "scratch"
+        found = (self.read_note("store.json") or {}).get("format", FORMAT)
+        if found > FORMAT:
+            raise InputError(
+                f"The store at {address} has format {found}, and this Tunecast knows formats up to {FORMAT}. "
+                "Nothing was changed. Upgrade Tunecast, or set TUNECAST_STORE to another folder."
+            )
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Held for the length of a run, which keeps `cache gc` out."""
+        with files.lock(self.root, shared=True, waiting="Waiting for `tunecast cache gc` to finish."):
+            if not self.read_note("store.json"):
+                self.write_note("store.json", {"format": FORMAT})
+            yield
+
+    def read_note(self, name: str) -> Any:
+        """A small JSON file that every machine on the store shares."""
+        shared = self.remote.read_json(name) if self.remote else None
+        return files.read_json(self.root / name) if shared is None else shared
+
+    def write_note(self, name: str, value: Any) -> None:
+        files.write_json(self.root / name, value)
+        if self.remote:
+            self.remote.write_json(name, value)
+
+    def notes(self, folder: str) -> list[str]:
+        local = {f"{folder}/{name}" for name in files.listing(self.root / folder) if name.endswith(".json")}
+        return sorted(local | set(self.remote.names(folder) if self.remote else ()))
+
+    def home(self, artifact_id: str) -> Path:
+        return self.root / "artifacts" / artifact_id
+
+    def payload(self, artifact_id: str, scratch: bool) -> Path:
+        return self.scratch / artifact_id if scratch else self.home(artifact_id) / "files"
+
+    def log(self, artifact_id: str) -> Path:
+        path = self.root / "logs" / f"{artifact_id.replace('/', '-')}.log"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def find(self, artifact_id: str) -> Artifact | None:
+        """The artifact as its manifest describes it. Its files may be gone: see `damage`."""
+        name = f"artifacts/{artifact_id}/manifest.json"
+        manifest = _believe(files.read_json(self.root / name))
+        if manifest is None and self.remote and (manifest := _believe(self.remote.read_json(name))):
+            files.write_json(self.root / name, manifest.model_dump())
+        return Artifact(manifest, self.payload(artifact_id, manifest.scratch)) if manifest else None
+
+    def all(self, kind: str = "*") -> list[Artifact]:
+        """The artifacts on this machine, oldest first."""
+        homes = (self.root / "artifacts").glob(f"{kind}/*/manifest.json")
+        found = [self.find(f"{path.parent.parent.name}/{path.parent.name}") for path in homes]
+        return sorted(filter(None, found), key=lambda artifact: artifact.manifest.created)
+
+    def damage(self, artifact: Artifact, *, rehash: bool = False) -> str | None:
+        """What is wrong with the artifact's files, if anything. A remote store's copy mends the local one."""
+        for name, output in artifact.manifest.outputs.items():
+            path = artifact.path / name
+            fault = _fault(path, output, rehash)
+            if fault and self.remote and not artifact.manifest.scratch and self.remote.download(output.digest, path):
+                fault = _fault(path, output, rehash)
+            if fault:
+                return f"{name} {fault}"
+        return None
+
+    def commit(self, manifest: Manifest) -> Artifact:
+        """Record the files now in the payload folder. The manifest goes last, so it marks a whole artifact."""
+        path = self.payload(manifest.id, manifest.scratch)
+        for name, file in files.listing(path).items():
+            manifest.outputs[name] = Output(digest=file_digest(file), bytes=file.stat().st_size)
+            if manifest.kind == "train":
+                with file.open("rb") as handle:
+                    os.fsync(handle.fileno())
+            if self.remote and not manifest.scratch:
+                self.remote.upload(file, manifest.outputs[name].digest)
+        manifest.created = datetime.datetime.now(datetime.UTC).isoformat()
+        manifest.seal = digest(manifest.model_dump(mode="json", exclude={"seal"}))
+        self.write_note(f"artifacts/{manifest.id}/manifest.json", manifest.model_dump(mode="json"))
+        return Artifact(manifest, path)
+
+    def free(self, artifact: Artifact) -> None:
+        """Delete a scratch artifact's files, unless another run is reading them."""
+        with files.lock(self.home(artifact.manifest.id), wait=False) as held:
+            if held and artifact.manifest.scratch:
+                files.remove(artifact.path)
+
+
+def _believe(stored: Any) -> Manifest | None:
+    try:
+        manifest = Manifest.model_validate(stored)
+    except ValidationError:
+        return None
+    return manifest if manifest.seal == digest({key: stored[key] for key in stored if key != "seal"}) else None
+
+
+def _fault(path: Path, output: Output, rehash: bool) -> str | None:
+    if not path.is_file():
+        return "is missing"
+    same = path.stat().st_size == output.bytes and (hash_file if rehash else file_digest)(path) == output.digest
+    return None if same else "has changed"

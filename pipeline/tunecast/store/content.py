@@ -1,0 +1,74 @@
+"""How a stage names what it reads: by content, with the place left out of the key."""
+
+import dataclasses
+import datetime
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from tunecast.store.hashing import digest, file_digest
+
+UNKNOWN = "not made yet"
+
+
+def unkeyed(**options: Any) -> Any:
+    """A dataclass field that says where or how to work, and cannot change the result."""
+    return field(metadata={"unkeyed": True}, **options)
+
+
+@dataclass(frozen=True)
+class Content:
+    """A file or folder."""
+
+    digest: str
+    path: Path = unkeyed()
+    origin: str | None = unkeyed(default=None)
+    """The id of the artifact that holds it, so that freed scratch files can be made again."""
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Content":
+        return cls(file_digest(path), path)
+
+    @classmethod
+    def of_files(cls, folder: Path, files: Iterable[Path]) -> "Content":
+        return cls(digest({file.relative_to(folder).as_posix(): file_digest(file) for file in files}), folder)
+
+
+def describe(value: Any, name: str = "") -> dict[str, Any]:
+    """The keyed parts of `value`, by dotted name.
+
+    What is None, False or empty is left out, so a later release can add such an input and keep every key.
+    """
+    if isinstance(value, Content):
+        return {name: f"#{value.digest}"}
+    if dataclasses.is_dataclass(value):
+        parts = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if "unkeyed" not in f.metadata}
+    elif isinstance(value, BaseModel):
+        parts = dict(value)
+    elif isinstance(value, list | tuple) and any(map(dataclasses.is_dataclass, value)):
+        parts = {str(index): item for index, item in enumerate(value)}
+    elif isinstance(value, list | tuple | dict):
+        return {name: list(value) if isinstance(value, tuple) else value} if value else {}
+    elif value is None or value is False:
+        return {}
+    else:
+        return {name: value.isoformat() if isinstance(value, datetime.date) else value}
+    described: dict[str, Any] = {}
+    for key, part in parts.items():
+        described |= describe(part, f"{name}.{key}" if name else key)
+    return described
+
+
+def contents(value: Any) -> Iterator[Content]:
+    """Every file or folder that `value` reads, keyed or not."""
+    if isinstance(value, Content):
+        yield value
+    elif dataclasses.is_dataclass(value):
+        for part in dataclasses.fields(value):
+            yield from contents(getattr(value, part.name))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from contents(item)

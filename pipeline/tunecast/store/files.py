@@ -1,0 +1,82 @@
+"""File operations that survive being killed halfway, and locks that die with their process."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tunecast import progress
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Readers see the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> Any:
+    """The file's value, or None when it is absent or damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def building(target: Path) -> Iterator[Path]:
+    """An empty folder that becomes `target` if the block finishes. The caller holds a lock on `target`."""
+    draft = target.with_name(target.name + ".partial")
+    remove(draft)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        remove(target)
+        draft.rename(target)
+    finally:
+        remove(draft)
+
+
+def listing(folder: Path) -> dict[str, Path]:
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def folder_size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in listing(folder).values())
+
+
+@contextlib.contextmanager
+def lock(folder: Path, *, shared: bool = False, wait: bool = True, waiting: str = "") -> Iterator[bool]:
+    """Lock a folder itself, so that no lock file can be left behind. Yields whether the lock is held."""
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    try:
+        held = True
+        try:
+            fcntl.flock(handle, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            held = wait
+            if wait:
+                if waiting:
+                    progress.say(waiting)
+                fcntl.flock(handle, mode)
+        yield held
+    finally:
+        os.close(handle)

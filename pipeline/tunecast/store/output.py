@@ -1,0 +1,113 @@
+"""The output folder. It never mixes two releases or holds half a file, and nothing of the user's is deleted."""
+
+import contextlib
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+from tunecast import progress
+from tunecast.errors import InputError, StageError
+from tunecast.store import files
+from tunecast.store.artifacts import FORMAT, Artifact, Store
+from tunecast.store.hashing import file_digest
+
+LEDGER = ".tunecast.json"
+"""Lists what Tunecast wrote in the folder, with the hashes that it had."""
+EDITABLE = ("Modelfile", "README.md")
+
+
+def wanted(bundle: Artifact) -> dict[str, str]:
+    own = {name: output.digest for name, output in bundle.manifest.outputs.items()}
+    return own | {name: entry["digest"] for name, entry in bundle.facts["listed"].items()}
+
+
+def ledger(folder: Path) -> dict[str, object]:
+    found = files.read_json(folder / LEDGER) or {}
+    if found.get("format", FORMAT) > FORMAT:
+        raise InputError(f"{folder} was written by a newer Tunecast, and is left as it is. Upgrade, or set output.")
+    return dict(found)
+
+
+def written(folder: Path) -> dict[str, list[str]]:
+    """The ledger is in the user's folder, so a name that leads out of it is not believed."""
+    listed = ledger(folder).get("files")
+    inside = (
+        (name for name in listed if ".." not in Path(name).parts and name[0] != "/") if isinstance(listed, dict) else ()
+    )
+    return {name: listed[name] for name in inside}  # type: ignore[index]
+
+
+def difference(folder: Path, bundle: Artifact) -> str | None:
+    """Why the folder does not hold this release, if it does not."""
+    if ledger(folder).get("release") != bundle.manifest.seal:
+        return "the output folder holds another release" if ledger(folder) else "the output folder is new"
+    for name, digest in wanted(bundle).items():
+        if not (folder / name).is_file():
+            return f"{name} is missing from the output folder"
+        if name not in EDITABLE and file_digest(folder / name) != digest:
+            return f"{name} has changed in the output folder"
+    return None
+
+
+def deliver(store: Store, bundle: Artifact, folder: Path) -> None:
+    try:
+        with files.lock(folder, waiting=f"Waiting for another run that is publishing to {folder}."):
+            if difference(folder, bundle):
+                _deliver(store, bundle, folder)
+    except OSError as error:
+        raise StageError(
+            f"publish failed: cannot write to {folder}: {error.strerror}. The checked files are kept in the store, "
+            "so the same command finishes once that is mended."
+        ) from error
+
+
+def _deliver(store: Store, bundle: Artifact, folder: Path) -> None:
+    new, old = wanted(bundle), written(folder)
+    same_release = ledger(folder).get("release") == bundle.manifest.seal
+    present = {name: file_digest(folder / name) for name in {*new, *old} if (folder / name).is_file()}
+    kept = {name for name, digest in present.items() if digest == new.get(name) or (same_release and name in EDITABLE)}
+    beside = os.access(folder.parent, os.W_OK) and folder.parent.stat().st_dev == folder.resolve().stat().st_dev
+    staging = (folder.parent if beside else folder) / f".{folder.name}.publishing"
+    files.remove(staging)
+    try:
+        for name in new.keys() - kept:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(_source(store, bundle, name), staging / name)
+        both = {name: [*old.get(name, ()), *([new[name]] if name in new else ())] for name in {*new, *old}}
+        _write_ledger(folder, staging, None, both)
+        # Every old file goes before any new one comes.
+        for name in present.keys() - kept:
+            if present[name] in old.get(name, ()):
+                (folder / name).unlink()
+                with contextlib.suppress(OSError):
+                    (folder / name).parent.rmdir()
+            elif name in new:
+                _set_aside(folder / name)
+        for name in sorted(new.keys() - kept, key=lambda name: name.startswith("report")):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).replace(folder / name)
+        _write_ledger(folder, staging, bundle.manifest.seal, {name: [digest] for name, digest in new.items()})
+    finally:
+        files.remove(staging)
+
+
+def _write_ledger(folder: Path, staging: Path, release: str | None, listed: dict[str, list[str]]) -> None:
+    files.write_json(staging / LEDGER, {"format": FORMAT, "release": release, "files": listed})
+    (staging / LEDGER).replace(folder / LEDGER)
+
+
+def _source(store: Store, bundle: Artifact, name: str) -> Path:
+    entry = bundle.facts["listed"].get(
+        name, {"artifact": bundle.manifest.id, "file": name, "digest": wanted(bundle)[name]}
+    )
+    holder = store.find(entry["artifact"])
+    if holder is None or store.damage(holder) or holder.manifest.outputs[entry["file"]].digest != entry["digest"]:
+        raise StageError(f"The store no longer has this release's {name}. Run `tunecast export` with its config.")
+    return Path(holder.path / entry["file"])
+
+
+def _set_aside(path: Path) -> None:
+    names = (path.with_name(f"{path.name}.bak{number or ''}") for number in itertools.count())
+    target = path.rename(next(name for name in names if not name.exists()))
+    progress.say(f"{path.name} was not as Tunecast wrote it, so it is kept as {target.name}.")

@@ -1,0 +1,58 @@
+"""Run records, which tie settings to their artifacts, and the list of what each output folder has published."""
+
+import datetime
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from tunecast.store.artifacts import Store
+from tunecast.store.hashing import digest
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat()
+
+
+class RunRecord(BaseModel):
+    name: str
+    config: dict[str, Any]
+    settings: str
+    """A hash of all that decides the adapter, apart from the dataset's bytes."""
+    dataset: list[str]
+    """The hashes of the dataset's files."""
+    artifacts: dict[str, str]
+    """Artifact ids by role: tokenizer, data, adapter and reference."""
+    created: str = Field(default_factory=_now)
+
+
+class Release(BaseModel):
+    name: str
+    output: str
+    bundle: str
+    """The id of the `publish` artifact, which lists the files."""
+    artifacts: list[str]
+    """Every artifact of the run that published it."""
+    created: str = Field(default_factory=_now)
+
+
+def save_run(store: Store, record: RunRecord) -> None:
+    name = f"runs/{digest([record.name, record.settings, record.dataset, record.artifacts['adapter']])}.json"
+    store.write_note(name, record.model_dump())
+
+
+def runs(store: Store) -> list[RunRecord]:
+    """Newest first."""
+    found = [RunRecord(**note) for name in store.notes("runs") if (note := store.read_note(name))]
+    return sorted(found, key=lambda record: record.created, reverse=True)
+
+
+def save_release(store: Store, release: Release) -> None:
+    earlier = releases(store, release.name)
+    if not earlier or (earlier[-1].bundle, earlier[-1].output) != (release.bundle, release.output):
+        store.write_note(f"releases/{digest([release.name, release.created])}.json", release.model_dump())
+
+
+def releases(store: Store, name: str | None = None) -> list[Release]:
+    """Oldest first, so that a release keeps its number."""
+    found = [Release(**note) for path in store.notes("releases") if (note := store.read_note(path))]
+    return sorted((each for each in found if name in (None, each.name)), key=lambda each: each.created)

@@ -1,0 +1,1 @@
+"""Tokenizers and chat templates, read from any library generation and written in one pinned form."""

@@ -1,0 +1,44 @@
+"""Writes the pinned serialization, field by field as docs/tokenizer.md lists it. No library's `save` is used."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tunecast.tokenizer import graph as graphs
+from tunecast.tokenizer.definition import Definition
+
+
+def write(definition: Definition, folder: Path) -> None:
+    def put(name: str, value: Any) -> None:
+        text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+        (folder / name).write_bytes(text.encode())
+
+    model = definition.graph["model"]
+    before, after = graphs.wrapping_ids(definition.graph) or ([], [])
+    config: dict[str, Any] = {
+        # The one class that every transformers version loads from tokenizer.json without altering it.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **definition.roles,
+        "add_bos_token": bool(before),
+        "add_eos_token": bool(after),
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "added_tokens_decoder": {
+            str(token["id"]): {key: value for key, value in token.items() if key != "id"} for token in definition.added
+        },
+    }
+    # transformers 4.57 overwrites the pre-tokenizer's own setting with this one, or with false.
+    if any(step.get("add_prefix_space") for step in graphs.steps(definition.graph["pre_tokenizer"])):
+        config["add_prefix_space"] = True
+    if definition.max_length:
+        config["model_max_length"] = definition.max_length
+    if definition.template:
+        config["chat_template"] = definition.template
+    put("tokenizer.json", definition.graph)
+    put("tokenizer_config.json", config)
+    put("special_tokens_map.json", definition.roles)
+    if definition.sentencepiece:
+        (folder / "tokenizer.model").write_bytes(definition.sentencepiece)
+    else:
+        put("vocab.json", model["vocab"])
+        put("merges.txt", "".join(f"{line}\n" for line in ["#version: 0.2", *model["merges"]]))

@@ -1,0 +1,79 @@
+"""Renders chat templates in Jinja's sandbox, with the names that transformers gives to a template."""
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tunecast.errors import InputError
+
+Message = dict[str, Any]
+
+
+class Rejected(InputError):
+    """The template cannot render these messages."""
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks trained text for other trainers, and renders as its content."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, **options: Any) -> str:
+    return json.dumps(value, **{"ensure_ascii": False, **options})
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals |= {
+        "raise_exception": _raise,
+        "strftime_now": lambda form: datetime.datetime.now().strftime(form),
+    }
+    try:
+        return sandbox.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
+
+
+def render(
+    source: str,
+    roles: Mapping[str, str],
+    messages: Sequence[Message],
+    tools: Sequence[Any] | None = None,
+    prompt: bool = False,
+    **variables: Any,
+) -> str:
+    """`prompt` asks for the opening of the assistant's next turn too."""
+    template = _compile(source)
+    if tools:
+        variables["tools"] = tools
+    try:
+        return template.render(messages=messages, add_generation_prompt=prompt, **roles, **variables)
+    except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+        raise Rejected(f"the chat template rejects it: {error}") from error
+
+
+def literal(value: str | int | bool) -> str:
+    """A value as Jinja source that Python's and llama.cpp's engines both read back unchanged."""
+    if not isinstance(value, str):
+        return json.dumps(value)
+    escapes = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+    return '"' + "".join(escapes.get(character, character) for character in value) + '"'

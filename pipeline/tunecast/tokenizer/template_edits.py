@@ -1,0 +1,68 @@
+"""Builds settings into a template's own text, so that every runtime renders it as training did."""
+
+import datetime
+import re
+from collections.abc import Mapping
+from importlib import resources
+
+from tunecast.tokenizer.template import Rejected, literal, render
+
+NAMED = ("plain", "chatml")
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_HELLO = [{"role": "user", "content": "Hello"}]
+_SYSTEM_INTO_USER = (
+    '{%- if messages|length > 1 and messages[0]["role"] == "system" %}'
+    '{%- set messages = [{"role": "user", "content": messages[0]["content"] + "\\n\\n" + messages[1]["content"]}]'
+    " + messages[2:] %}{%- endif %}"
+)
+
+
+def named(name: str, with_bos: bool) -> str:
+    text = resources.files(__package__).joinpath("templates", f"{name}.jinja").read_text(encoding="utf-8")
+    return "{{- bos_token }}" * with_bos + text
+
+
+def pin(
+    source: str, roles: Mapping[str, str], arguments: Mapping[str, bool | int | str], date: datetime.date
+) -> tuple[str, list[str]]:
+    """The template with its switches set, its clock stopped, and a place for a system prompt."""
+    notes = []
+    fixed = dict(arguments)
+    if "strftime_now" in source or "date_string" in source:
+        source = _CLOCK.sub(lambda call: literal(date.strftime(call[2])), source)
+        # Such templates test for the function first, and llama.cpp passes `date_string` on its own.
+        source = re.sub(r"strftime_now is defined", "true", source)
+        if "date_string" in source:
+            fixed.setdefault("date_string", date.strftime("%d %b %Y"))
+    source = _set(fixed) + _guarded(source, bool(fixed))
+
+    def attempt(messages: list[dict[str, str]], **variables: bool) -> str | None:
+        try:
+            return render(source, roles, messages, prompt=True, **variables)
+        except Rejected:
+            return None
+
+    # llama-server turns thinking on unless told otherwise, while transformers leaves the switch undefined.
+    if attempt(_HELLO) == attempt(_HELLO, enable_thinking=False) != attempt(_HELLO, enable_thinking=True):
+        source = _set({"enable_thinking": False}) + _guarded(source)
+    if attempt(_HELLO) and "Be brief" not in (attempt([{"role": "system", "content": "Be brief"}, *_HELLO]) or ""):
+        source = _SYSTEM_INTO_USER + _guarded(source)
+        notes.append("The chat template has no system turn, so a system prompt opens the first user turn.")
+    return source, notes
+
+
+def with_default_system(source: str, system: str) -> str:
+    return (
+        '{%- if not messages or messages[0]["role"] != "system" %}'
+        f'{{%- set messages = [{{"role": "system", "content": {literal(system)}}}] + messages %}}{{%- endif %}}'
+    ) + _guarded(source)
+
+
+def _set(variables: Mapping[str, bool | int | str]) -> str:
+    return "".join(f"{{%- set {name} = {literal(value)} %}}" for name, value in variables.items())
+
+
+def _guarded(source: str, after_block: bool = True) -> str:
+    """Jinja swallows one newline after a block, and keeps indentation before one that is not at a line's start."""
+    return "\n" * after_block + source

@@ -1,0 +1,87 @@
+"""Puts a new LoRA adapter on a model, with trainable rows for the tokens that the base has not learned."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+
+from tunecast.config.schema import Recipe
+from tunecast.errors import InputError
+
+UNLEARNED_BELOW = 0.2
+"""A token whose embedding is shorter than this part of the median was never seen in pre-training."""
+
+
+def attach(model: Any, recipe: Recipe, new_tokens: Mapping[int, Sequence[int]], markers: Sequence[int]) -> Any:
+    """`new_tokens` maps each token to train to the old tokens that it starts from. `markers` are the special
+    tokens in the training rows."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    lengths = torch.linalg.vector_norm(embedding.weight, dim=1).float()
+    unlearned = [token for token in markers if lengths[token] < UNLEARNED_BELOW * lengths.median()]
+    starts = {**dict.fromkeys(unlearned, ()), **new_tokens}
+    names = {module: name for name, module in model.named_modules()}
+    tables = {
+        names[table]: table.weight for table in ([embedding] if head.weight is embedding.weight else [embedding, head])
+    }
+    for table in tables.values():
+        for token, pieces in starts.items():
+            table.data[token] = table.data[list(pieces) or slice(None)].mean(0, dtype=torch.float32)
+    listed = [*recipe.modules_to_save, *recipe.target_modules]
+    if starts and any(names[embedding].endswith(name) for name in recipe.target_modules):
+        raise InputError("New tokens cannot be trained under a LoRA embedding. Move it to train.modules_to_save.")
+    by_row = {name: sorted(starts) for name in tables if starts and not any(map(name.endswith, listed))}
+    adapted = with_lora(model, recipe, by_row or None)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return adapted
+
+
+def with_lora(model: Any, recipe: Recipe, token_rows: Any = None) -> Any:
+    everything = recipe.target_modules == ["all-linear"]
+    modules = [name for name, _ in model.named_modules()]
+    if "lm_head" in recipe.target_modules:
+        raise InputError("TRL's trainer cannot put LoRA on lm_head. Move it to train.modules_to_save.")
+    experts = (
+        {"w1", "w2", "w3", "gate_proj", "up_proj", "down_proj"} if any(".experts" in name for name in modules) else ()
+    )
+    for setting, wanted in (("target_modules", recipe.target_modules), ("modules_to_save", recipe.modules_to_save)):
+        for name in wanted:
+            if name not in ("all-linear", *experts) and not any(f".{each}".endswith(f".{name}") for each in modules):
+                leaves = sorted(
+                    {key.rpartition(".")[2] for key, each in model.named_modules() if hasattr(each, "weight")}
+                )
+                raise InputError(f"train.{setting} names {name}, which the model lacks. It has: {', '.join(leaves)}.")
+    seeing = any(re.search("vision|multi_modal", name) for name in modules)
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=recipe.rank,
+        lora_alpha=int(recipe.alpha) if recipe.alpha == int(recipe.alpha) else recipe.alpha,
+        lora_dropout=recipe.lora_dropout,
+        target_modules="all-linear" if everything else recipe.target_modules,
+        exclude_modules=".*(vision|multi_modal).*" if seeing else None,
+        use_rslora=recipe.use_rslora,
+        use_dora=recipe.use_dora,
+        modules_to_save=list(recipe.modules_to_save) or None,
+        trainable_token_indices=token_rows,
+    )
+    try:
+        return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(f"PEFT cannot apply the train settings to this model: {error}") from error
+
+
+def save(model: Any, folder: Path, state: dict[str, Any] | None = None) -> None:
+    """Equal training gives equal bytes: no path, and no set in the order of its hashes."""
+    model.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
+    (folder / "README.md").unlink(missing_ok=True)
+    config = json.loads((folder / "adapter_config.json").read_text())
+    for key in ("target_modules", "target_parameters"):
+        if isinstance(config.get(key), list):
+            config[key] = sorted(config[key])
+    config["base_model_name_or_path"] = None
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
