@@ -1,10 +1,11 @@
 """Reads a GGUF's probabilities along fixed answers, and its greedy answers, from llama-server."""
 
 import concurrent.futures
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tunecast import progress
 from tunecast.checks.record import Reading
@@ -44,37 +45,20 @@ def side_by_side(server: Server, work: Callable[[T], R], items: Sequence[T], lab
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def along(server: Server, prompt: Sequence[int], answer: Sequence[int], plain_token: int) -> Raw:
-    """A grammar of tokens forces the answer, and the server reports the probabilities from before the grammar.
-
-    `plain_token` is any token that prints as whole characters.
-    """
-    forced = "root ::= " + " ".join(f"<[{token}]>" for token in answer[:-1])
-    entries: list[Any] = []
-    if len(answer) > 1:
-        try:
-            reply = server.complete(prompt, len(answer), grammar=forced, n_probs=LISTED)
-            followed = reply["tokens"][: len(answer) - 1] == list(answer[:-1]) and len(reply["tokens"]) == len(answer)
-            entries = _aligned(reply["tokens"], reply.get("completion_probabilities", [])) if followed else []
-        except Refused:
-            server.ask("/health")
+def along(server: Server, prompt: Sequence[int], answer: Sequence[int]) -> Raw:
+    """A grammar of tokens forces the answer, and the server reports the probabilities from before the grammar."""
     raw = Raw([], [])
-    for at, token in enumerate(answer):
-        entry = entries[at] if entries else None
-        if entry is None:
-            reply = server.complete([*prompt, *answer[:at]], 1, n_probs=LISTED, logit_bias=[[plain_token, 1e4]])
-            entry = reply["completion_probabilities"][0]
-        listed = {each["id"]: _finite(each["logprob"]) for each in entry["top_logprobs"]}
-        raw.listed.append(listed)
-        own = _finite(entry["logprob"]) if entry["id"] == token else min(listed.values())
-        raw.answer.append(listed.get(token, own))
+    while (at := len(raw.answer)) < len(answer):
+        run = list(itertools.takewhile(server.can_force, answer[at:-1]))
+        reply = server.complete([*prompt, *answer[:at]], len(run) + 1, grammar=server.forcing(run), n_probs=LISTED)
+        entries = reply.get("completion_probabilities", [])
+        if len(entries) != len(run) + 1 or reply["tokens"][: len(run)] != run:
+            raise Refused("it cannot be made to write a held-out answer, so its tokens or weights are damaged")
+        for token, entry in zip(answer[at:], entries, strict=False):
+            raw.listed.append(listed := {each["id"]: _finite(each["logprob"]) for each in entry["top_logprobs"]})
+            own = _finite(entry["logprob"]) if entry["id"] == token else min(listed.values())
+            raw.answer.append(listed.get(token, own))
     return raw
-
-
-def _aligned(tokens: list[int], entries: list[Any]) -> list[Any]:
-    """The server reports nothing for a token that ends in the middle of a character."""
-    left = list(entries)
-    return [left.pop(0) if left and left[0]["id"] == token else None for token in tokens]
 
 
 def _finite(value: float | None) -> float:

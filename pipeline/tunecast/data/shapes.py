@@ -1,6 +1,7 @@
 """Recognises a row's shape, and turns every shape into one form: messages with tools, or raw text."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -140,6 +141,8 @@ def _structure(value: Any, what: str) -> list[Any]:
 
 def _pair(row: Mapping[str, Any], question: str, answer: str) -> list[Any]:
     asked, answered = cell(row, question), cell(row, answer)
+    if all(isinstance(each, str) and re.match(r'\[\s*\{\s*"(role|content)"', each) for each in (asked, answered)):
+        asked, answered = _parsed(asked, question), _parsed(answered, answer)
     turns = []
     for earlier in _structure(cell(row, "history") or [], "history"):
         if not (isinstance(earlier, list) and len(earlier) == 2):

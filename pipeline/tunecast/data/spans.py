@@ -28,14 +28,15 @@ class Exchange:
 
 
 def exchanges(turns: Turns, conversation: Conversation) -> Iterator[Exchange]:
-    messages = conversation.messages
+    messages, seen = conversation.messages, 0
     for index, message in enumerate(messages):
         if message["role"] == "assistant" and "untrained" not in message:
             try:
                 found = _exchange(turns, messages[: index + 1], conversation.tools)
             except Rejected as error:
                 raise BadRow(str(error)) from error
-            _nothing_lost(found, messages[: index + 1], conversation.tools)
+            _nothing_lost(found, messages[seen : index + 1], conversation.tools)
+            seen = index + 1
             yield found
 
 

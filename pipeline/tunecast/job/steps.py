@@ -72,14 +72,14 @@ def _export(job: Exporting) -> None:
     config, run = job.config, job.run
     merged = job.merge(job.base_to_merge())
     converted = job.convert(merged)
-    if not config.export.merged:
-        job.free(merged)
+    spent = [] if config.export.merged else [merged]
+    job.free(*spent)
 
     wanted = {quant: job.wants_imatrix(quant) for quant in config.export.quants if quant != AUTO}
     if AUTO in config.export.quants:
         wanted |= dict([Choosing(job, converted).choose()])
     quantized = {quant: job.quantize(converted, quant, imatrix) for quant, imatrix in wanted.items()}
-    job.free(converted)
+    job.free(*spent, converted)
     exports = [Export(quant, file, job.stamp(file, quant), wanted[quant]) for quant, file in quantized.items()]
 
     for export in exports:

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import secrets
 import tempfile
 import time
@@ -15,13 +16,14 @@ from tunecast import processes
 from tunecast.errors import CheckError, StageError
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.header import Header, Tensor
-from tunecast.llamacpp.toolchain import Runtime
+from tunecast.llamacpp.toolchain import Runtime, has_nvidia
 from tunecast.llamacpp.vocabulary import TOKENS
 
 SECONDS_TO_LOAD = 1800
-MOST_SLOTS = 48
-CACHE_TOKENS = 12288
+MOST_SLOTS = 64
+CACHE_TOKENS = 8192
 """The size of the key-value cache, shared out among slots, so that memory does not depend on the rows."""
+_MARKER = re.compile(r"^\W?[<\[〈].+[>\]〉\[]$")
 
 
 class Refused(CheckError):
@@ -31,6 +33,7 @@ class Refused(CheckError):
 class Server:
     def __init__(self, port: int, key: str, slots: int) -> None:
         self.port, self.key, self.slots = port, key, slots
+        self._forceable: dict[int, bool] = {}
 
     @contextlib.contextmanager
     def _request(self, path: str, body: Any) -> Iterator[http.client.HTTPResponse]:
@@ -77,7 +80,37 @@ class Server:
             "top_k": 1,
             "return_tokens": True,
         }
-        return dict(self.ask("/completion", request | options))
+        try:
+            return dict(self.ask("/completion", request | options))
+        except Refused as error:
+            # llama-server withholds a reply that is not valid UTF-8, which a weak model may well write.
+            if "grammar" in options or not re.search("Failed to parse|does not match the expected", str(error)):
+                raise
+        return self._complete_by_steps(ids, limit)
+
+    def _complete_by_steps(self, ids: Sequence[int], limit: int) -> dict[str, Any]:
+        written: list[int] = []
+        stopped = False
+        while len(written) < limit and not stopped:
+            step = self.complete([*ids, *written], 1, grammar=self.forcing([]), n_probs=1)
+            written.append(step["completion_probabilities"][0]["top_logprobs"][0]["id"])
+            stopped = bool(_MARKER.search(self.text(written[-1:]))) and self.stops_at(written[-1])
+        content = self.text(written[: len(written) - stopped])
+        return {"tokens": written, "content": content, "stop_type": "eos" if stopped else "limit"}
+
+    def forcing(self, tokens: Sequence[int]) -> str:
+        """A grammar for exactly these tokens. With none, for a plain one, so that the step's reply is valid text."""
+        return "root ::= " + " ".join(f"<[{token}]>" for token in tokens or self.tokenize("a")[-1:])
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return str(self.ask("/detokenize", {"tokens": list(tokens)})["content"])
+
+    def can_force(self, token_id: int) -> bool:
+        """llama-server aborts on a grammar that asks for half a character, an empty token or a stop token."""
+        if token_id not in self._forceable:
+            text = self.text([token_id])
+            self._forceable[token_id] = bool(text) and not (set(text) & {"\0", "\ufffd"} or _MARKER.search(text))
+        return self._forceable[token_id]
 
     def stops_at(self, token_id: int) -> bool:
         return bool(self.complete([token_id], 2, logit_bias=[[token_id, 1e4]])["stop_type"] == "eos")
@@ -88,17 +121,20 @@ def serve(
     runtime: Runtime, model: Path, log: Path, longest: int = 256, rows: int = 1, options: Sequence[object] = ()
 ) -> Iterator[Server]:
     """Serve `model` for up to `rows` requests at a time, of up to `longest` tokens each."""
-    context = longest + 8 + -(longest + 8) % 256
+    context = longest + 8
     server = Server(
         processes.free_port(), secrets.token_hex(16), max(1, min(rows, MOST_SLOTS, CACHE_TOKENS // context))
     )
     command = [runtime.program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", server.port]
     command += ["-c", context * server.slots, "-np", server.slots, "--threads-http", server.slots + 2]
     command += ["--jinja", "--no-webui", "--no-warmup", "--offline", "--cache-ram", 0, "--fit", "off", *options]
+    # With one cache for all slots, their tokens go through the weights together, which is what reaches BLAS.
+    # The prebuilt x86 runtime has no instructions for 16-bit floats, so on a CPU the cache is kept in 32 bits.
+    command += ["--kv-unified", *([] if has_nvidia() else ["-ctk", "f32", "-ctv", "f32"])]
     env = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_")}
     with log.open("a") as output:
         start = output.tell()
-        with processes.child(command, output, env | {"LLAMA_API_KEY": server.key}) as process:
+        with processes.child(command, output, env | {"LLAMA_API_KEY": server.key, "GGML_NO_BACKTRACE": "1"}) as process:
             deadline = time.monotonic() + SECONDS_TO_LOAD
             while not _ready(server):
                 if process.poll() is not None:

@@ -33,8 +33,13 @@ class Adapter:
                 part = found[2].removesuffix(".weight").removeprefix("token_adapter.")
                 self._modules[canonical(found[1])][part] = stored
                 self._paths[canonical(found[1])] = found[1].removeprefix("base_model.model.")
+            elif ".original_module." in stored:
+                # With a resized embedding PEFT saves the untrained module too, and the trained one twice.
+                self._unused.discard(stored)
             else:
-                self._whole[re.sub(r"\.(token_adapter|base_layer|modules_to_save)", "", canonical(stored))] = stored
+                name = re.sub(r"\.(token_adapter|base_layer|modules_to_save)", "", canonical(stored))
+                self._unused.discard(self._whole.get(name, ""))
+                self._whole[name] = stored
 
     def unplaced(self) -> list[str]:
         """The tensors that no call of `apply` has used."""

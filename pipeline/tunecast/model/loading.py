@@ -10,9 +10,9 @@ from accelerate import init_empty_weights
 from transformers.pytorch_utils import Conv1D
 
 from tunecast.errors import InputError
-from tunecast.model import merging
+from tunecast.model import merging, nf4
 from tunecast.model.base import Base, Layout, canonical, stored_in_4bit
-from tunecast.model.weights import Checkpoint, expand_4bit, with_rows
+from tunecast.model.weights import Checkpoint, with_rows
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> Any:
@@ -169,7 +169,7 @@ def _attention(config: Any) -> dict[str, Any]:
 
 def _expanded(module: Any, dtype: torch.dtype) -> torch.nn.Linear:
     linear = torch.nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
-    linear.weight = torch.nn.Parameter(expand_4bit(module.weight.data, module.weight.quant_state).to(dtype))
+    linear.weight = torch.nn.Parameter(nf4.expand(module.weight.data, module.weight.quant_state).to(dtype))
     linear.bias = module.bias
     return linear
 

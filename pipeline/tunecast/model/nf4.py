@@ -1,6 +1,8 @@
 """Rounds weights to their NF4 values, bit for bit as bitsandbytes does, and many times faster on a CPU."""
 
 import functools
+import math
+from typing import Any
 
 import torch
 
@@ -56,4 +58,17 @@ def _round_scales(largest: torch.Tensor) -> torch.Tensor:
     from bitsandbytes import functional
 
     mean = largest.mean()
-    return functional.dequantize_blockwise(*functional.quantize_blockwise(largest - mean, blocksize=256)) + mean
+    return _scaled(*functional.quantize_blockwise(largest - mean, blocksize=256)) + mean
+
+
+def expand(packed: torch.Tensor, state: Any) -> torch.Tensor:
+    """The float32 values of a bitsandbytes 4-bit tensor. Its own CPU kernel is compiled anew for each shape."""
+    scales = _scaled(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    codes = packed.view(torch.uint8).reshape(-1, 1)
+    codes = torch.cat([codes >> 4, codes & 15], 1).view(-1)[: math.prod(state.shape)]
+    return _scaled(codes, state, scales).view(state.shape)
+
+
+def _scaled(codes: torch.Tensor, state: Any, scales: torch.Tensor | None = None) -> torch.Tensor:
+    scales = (state.absmax if scales is None else scales).float().repeat_interleave(state.blocksize)
+    return state.code.float().index_select(0, codes.int()).mul_(scales[: len(codes)])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tunecast.errors import InputError
+from tunecast.model import nf4
 from tunecast.model.base import canonical, safetensors_index
 from tunecast.sources.models import read_settings
 
@@ -57,7 +58,7 @@ class Checkpoint:
         if packing := self._packing(name):
             from bitsandbytes.functional import QuantState
 
-            return expand_4bit(self._raw(name), QuantState.from_dict(packing, torch.device("cpu")))
+            return nf4.expand(self._raw(name), QuantState.from_dict(packing, torch.device("cpu")))
         return self._raw(name)
 
     def parameter(self, name: str) -> torch.Tensor:
@@ -85,13 +86,6 @@ class Checkpoint:
             file.seek(entry["start"])
             file.readinto(_bytes(tensor))
         return tensor
-
-
-def expand_4bit(packed: torch.Tensor, state: Any) -> torch.Tensor:
-    from bitsandbytes import functional
-
-    state.dtype = torch.float32
-    return functional.dequantize_4bit(packed, state).view(state.shape)
 
 
 def _index(file: Path) -> dict[str, dict[str, Any]]:

@@ -172,7 +172,7 @@ def _learn_forms(layout: Layout, turns: Turns, with_tools: bool) -> None:
     for kind in ("system", "user", "assistant", "tool")[: 4 if with_tools else 3]:
         # Some templates show a system prompt only when a user has the last word.
         asked = messages if kind == "tool" else messages[:4]
-        message = next(each for each in asked if each["role"] == kind)
+        message = next(each for each in reversed(asked) if each["role"] == kind)
         mark, marked = message["content"], f' {message["content"]}"\t. '
         try:
             plain = turns.render(asked, tools, prompt=True)

@@ -72,7 +72,7 @@ class ScoreForGate(Stage):
             text = prompts.runtime_prompt(server, example)
             prompt = server.tokenize(text, as_prompt=True)
             answer = [*server.tokenize(text + example.answer, as_prompt=True)[len(prompt) :], end]
-        return sum(readings.along(server, prompt, answer[: self.max_tokens], server.tokenize("a")[-1]).answer)
+        return sum(readings.along(server, prompt, answer[: self.max_tokens]).answer)
 
 
 def load_function(script: Path, name: str) -> Callable[..., float]:
@@ -87,7 +87,7 @@ def _answer(server: Server, example: Example) -> str:
     reply = server.complete(prompt, len(example.answer_ids) + 16)
     # Unlike the reply's own text, this keeps special tokens, which some templates put before a tool call.
     written = reply["tokens"][: -1 if reply["stop_type"] == "eos" else None]
-    return str(server.ask("/detokenize", {"tokens": written})["content"])
+    return server.text(written)
 
 
 def calls_match(answer: str, example: Example) -> bool:

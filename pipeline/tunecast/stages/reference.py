@@ -70,7 +70,7 @@ class RecordReference(Stage):
         from tunecast.model.recording import Recorder
 
         chat = Chat.load(self.tokenizer.path)
-        beside = Reference.load(self.as_trained.path).rows[: self.samples] if self.as_trained else []
+        beside = Reference.load(self.as_trained.path).rows[: self.samples or None] if self.as_trained else []
         if beside:
             examples = [row.example for row in beside]
         else:

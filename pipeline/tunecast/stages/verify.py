@@ -103,7 +103,7 @@ class Verify(Stage):
             findings.add("loads", None, "llama-server loads it, and no tensor holds NaN or infinity")
             if self.model_config:
                 self._check_text(server, chat, header, reference, rows, findings)
-            raws = self._read(server, chat, rows, reference.stops)
+            raws = self._read(server, rows, reference.stops)
             if self.model_config:
                 findings.extend(_check_generation(server, merged, raws, reference.stops))
         for scored, against in ((measured.trained, rows), (measured.merged, merged)):
@@ -131,13 +131,11 @@ class Verify(Stage):
         findings.extend(prompts.check_prompts(server, standard + ([] if self.own_template else examples), bos, ADVICE))
         findings.extend(prompts.check_stops(server, {each: chat.decode([each]) for each in reference.stops}, ADVICE))
 
-    def _read(self, server: Server, chat: Chat, rows: Sequence[ReferenceRow], stops: Sequence[int]) -> list[Raw]:
-        plain_token = chat.encode_continuation("a")[-1]
-
+    def _read(self, server: Server, rows: Sequence[ReferenceRow], stops: Sequence[int]) -> list[Raw]:
         def read(index: int) -> Raw:
             example = rows[index].example
             raw = readings.along(
-                server, example.prompt_ids, example.answer_ids[: len(rows[index].top_ids)], plain_token
+                server, example.prompt_ids, example.answer_ids[: len(rows[index].top_ids)]
             )
             limit = greedy_limit(index, example, raw.top, self.standard.max_tokens) if self.model_config else 0
             if limit:

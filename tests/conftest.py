@@ -1,0 +1,103 @@
+import os
+import shutil
+
+import pytest
+
+os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "DO_NOT_TRACK": "1"}
+os.environ |= {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "TORCHDYNAMO_DISABLE": "1"}
+for name in ("PREFECT_API_URL", "TUNECAST_SCRATCH", "HF_TOKEN"):
+    os.environ.pop(name, None)
+
+from kit import tiny  # noqa: E402
+
+import tunecast  # noqa: E402
+from tunecast.config.schema import LlamaCppSettings  # noqa: E402
+from tunecast.engine.runner import Runner  # noqa: E402
+from tunecast.llamacpp.tools import Tools  # noqa: E402
+from tunecast.store import files  # noqa: E402
+
+# The API runs heavy stages in the tests' own process, which spares each the imports. The command line does not.
+Runner.isolate = False
+
+
+@pytest.fixture(autouse=True)
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNECAST_STORE", str(tmp_path / "store"))
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "store"
+
+
+@pytest.fixture(scope="session")
+def tools():
+    found = Tools(LlamaCppSettings(runtime="prebuilt"))
+    found.install()
+    return found
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """Builds a folder once for all of xdist's workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def build(name, fill):
+        with files.lock(folder := root / f"once-{name}"):
+            if not (folder / "built").exists():
+                fill(folder)
+                (folder / "built").touch()
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def model(once):
+    return once("model", tiny.write_model)
+
+
+@pytest.fixture(scope="session")
+def finished(once, model):
+    """A folder with the usual job's config, dataset, store and output, after a run. Do not change it."""
+
+    def run(folder):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TUNECAST_STORE", str(folder / "store"))
+            tunecast.run(tiny.write_config(folder, model))
+
+    return once("finished", run)
+
+
+@pytest.fixture
+def job(finished, tmp_path):
+    """The config of a copy of that finished run."""
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    return tmp_path / "tiny.yaml"
+
+
+@pytest.fixture
+def gguf(finished):
+    return finished / "out" / "tiny-F16.gguf"
+
+
+@pytest.fixture
+def executed(monkeypatch):
+    """The kinds of the stages whose code really ran."""
+    kinds, execute = [], Runner._execute
+    monkeypatch.setattr(
+        Runner, "_execute", lambda self, stage, label: kinds.append(stage.kind) or execute(self, stage, label)
+    )
+    return kinds
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from pathlib import Path
+
+    from huggingface_hub import snapshot_download
+
+    return Path(
+        snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "merges.txt"], ignore_patterns=["*/*"]
+        )
+    )

@@ -1,0 +1,110 @@
+"""Real programs for the tests: the command line, other library versions, and servers from conda-forge."""
+
+import asyncio
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+from tunecast import processes
+from tunecast.folders import tools_folder
+from tunecast.store import files
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+
+
+def tunecast(*arguments, env=None, cwd=None, command=BIN / "tunecast"):
+    """Runs the command with --json. The reply gains `status` and `stderr`."""
+    done = subprocess.run(
+        [command, *map(str, arguments), "--json"], capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return json.loads(done.stdout) | {"status": done.returncode, "stderr": done.stderr}
+
+
+def start(*arguments, log, env=None):
+    """Starts the command. Every process that descends from it carries the returned mark."""
+    mark = uuid.uuid4().hex
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [BIN / "tunecast", *map(str, arguments)],
+            stdout=output,
+            stderr=output,
+            env=os.environ | (env or {}) | {"TEST_MARK": mark},
+        )
+    return process, mark
+
+
+def marked(mark):
+    found = psutil.process_iter(["environ", "status"])
+    return [
+        each
+        for each in found
+        if (each.info["environ"] or {}).get("TEST_MARK") == mark and each.info["status"] != "zombie"
+    ]
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return found
+
+
+@contextlib.contextmanager
+def _installed(name):
+    folder = tools_folder().with_name("test-programs") / name
+    with files.lock(folder.parent):
+        fresh = not (folder / "installed").exists()
+        if fresh:
+            files.remove(folder)
+        yield folder, fresh
+        (folder / "installed").touch()
+
+
+def libraries(*requirements):
+    """A folder to put first on PYTHONPATH. What these need besides is taken from the tests' own environment."""
+    with _installed("-".join(requirements)) as (folder, fresh):
+        if fresh:
+            subprocess.run(
+                [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, *requirements],
+                check=True,
+            )
+    return folder
+
+
+def conda(spec, program):
+    import rattler
+
+    async def install(folder):
+        records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
+        await rattler.install(records, folder, execute_link_scripts=False, show_progress=False)
+
+    with _installed(program) as (folder, fresh):
+        if fresh:
+            asyncio.run(install(folder))
+    return folder / "bin" / program
+
+
+def answers(url):
+    import requests
+
+    with contextlib.suppress(requests.RequestException):
+        return requests.get(url, timeout=2).ok
+
+
+@contextlib.contextmanager
+def ollama(folder):
+    program, host = conda("ollama ==0.24.0 cpu*", "ollama"), f"127.0.0.1:{processes.free_port()}"
+    env = os.environ | {"OLLAMA_HOST": host, "OLLAMA_MODELS": str(folder), "HOME": str(folder), "OLLAMA_NO_CLOUD": "1"}
+    with (folder / "log").open("w") as log, processes.child([program, "serve"], log, env):
+        wait_for(lambda: answers(f"http://{host}"))
+        yield program, env

@@ -1,0 +1,210 @@
+"""What runs again, and above all what does not."""
+
+import json
+import shutil
+
+import pytest
+from kit import tiny
+
+import tunecast
+from tunecast.engine import stage
+from tunecast.llamacpp import header as headers
+from tunecast.stages.convert import Convert
+from tunecast.store.artifacts import Store
+
+TRAINING = {"data", "train", "reference"}
+
+
+def statuses(result):
+    return {each.label: each.status for each in result.stages}
+
+
+def test_the_first_run_publishes_a_model_that_learned_the_task(finished):
+    report = json.loads((finished / "out" / "report.json").read_text())
+    [file] = report["files"]
+    assert file["kl"] < 0.001 and file["top1"] > 0.99 and file["exact_match"] > 0.9
+    assert report["models"]["base"]["exact_match"] == 0 and report["models"]["base"]["kl"] > 1
+    published = {path.name for path in (finished / "out").iterdir()}
+    assert published >= {
+        "tiny-F16.gguf",
+        "adapter",
+        "tokenizer",
+        "report.json",
+        "report.html",
+        "Modelfile",
+        "README.md",
+    }
+
+
+def test_a_second_run_executes_nothing_even_from_another_folder(job, executed):
+    result = tunecast.run(job, ["train.eval_steps=3", "train.checkpoint_minutes=1", "train.device=cpu"])
+    assert executed == []
+    assert list(statuses(result)) == [
+        "tokenizer", "data", "preflight", "train", "reference", "merge", "convert", "quantize F16", "stamp F16",
+        "verify F16", "publish",
+    ]  # fmt: skip
+    assert set(statuses(result).values()) == {"cached"}
+
+
+def test_a_new_quant_runs_nothing_before_quantize(job, executed):
+    result = tunecast.run(job, ["export.quants=[F16,q4_k_m]"])
+    assert executed == ["quantize", "stamp", "verify", "publish"]
+    assert 0 < result.files[0].kl < result.files[1].kl
+    assert result.files[1].bits_per_weight > 5 and "blk.0.attn_q.weight" in result.files[1].fallbacks
+
+
+def test_a_new_name_or_header_setting_runs_nothing_before_stamp(job, executed):
+    overrides = ["name=other", "export.metadata.general.author=Ann {x}", "export.stop=[<|endoftext|>]"]
+    header = headers.read(tunecast.run(job, overrides).files[0].path)
+    assert executed == ["stamp", "verify", "publish"]
+    assert [header.get(key) for key in ("general.name", "general.author", "tokenizer.ggml.eom_token_id")] == [
+        "other",
+        "Ann {x}",
+        0,
+    ]
+    assert not (job.parent / "out" / "tiny-F16.gguf").exists()
+
+
+def test_another_serving_template_is_stamped_and_its_difference_is_told(job, executed):
+    (job.parent / "serving.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+    )
+    result = tunecast.run(job, ["export.chat_template=serving.jinja"])
+    assert executed == ["stamp", "verify", "publish"]
+    assert any("does not build training's prompts" in warning for warning in result.warnings)
+
+
+def test_a_library_bump_that_gives_the_same_bytes_stops_there(job, executed, monkeypatch):
+    real = stage.version
+    monkeypatch.setattr(stage, "version", lambda name: "5.0.1" if name == "transformers" else real(name))
+    planned = {each.name: each.reason for each in tunecast.plan(job).stages if each.status == "pending"}
+    assert planned == dict.fromkeys(("tokenizer", "preflight"), f"transformers {real('transformers')} → 5.0.1")
+    assert executed == []
+    tunecast.run(job)
+    assert executed == ["tokenizer", "architecture"]
+
+
+def test_plan_names_the_setting_that_would_train_again(job, executed):
+    reasons = {
+        each.name: each.reason for each in tunecast.plan(job, ["train.rank=4"]).stages if each.status == "pending"
+    }
+    assert reasons["train"] == "rank 8 → 4" and reasons["merge"] == "follows train" and "data" not in reasons
+    assert executed == []
+
+
+def test_after_a_failed_export_export_finishes_without_training(job, executed, monkeypatch):
+    before = (job.parent / "out" / "tiny-F16.gguf").read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(Convert, "run", lambda *_: 1 / 0)
+        failed = tunecast.run(job, ["merge.dtype=bf16"], check=False)
+    assert (failed.exit_status, statuses(failed)["convert"], statuses(failed)["publish"]) == (1, "failed", "pending")
+    assert "ZeroDivisionError" in open(failed.error.split("Log: ")[1]).read()  # noqa: PTH123, SIM115
+    assert "convert failed" in failed.report.read_text()
+    assert (job.parent / "out" / "tiny-F16.gguf").read_bytes() == before
+    executed.clear()
+    assert tunecast.export(job, ["merge.dtype=bf16"]).ok
+    assert executed == ["convert", "quantize", "stamp", "verify", "publish"]
+
+
+def test_export_never_trains(job, executed):
+    with pytest.raises(tunecast.InputError, match="no adapter.*seed 0 → 1"):
+        tunecast.export(job, ["train.seed=1"])
+    assert executed == []
+
+
+def test_editing_the_held_out_rows_does_not_train(job, executed):
+    overrides = [f"data.eval={tiny.write_table(job.parent / 'test.csv', tiny.ROWS[:9])}", "train.max_steps=2"]
+    result = tunecast.run(job, overrides, until="reference")
+    assert any("9 row(s) are also held out" in warning for warning in result.warnings)
+    tiny.write_table(job.parent / "test.csv", tiny.ROWS[5:20])
+    executed.clear()
+    tunecast.run(job, overrides, until="reference")
+    assert executed == ["data", "preflight", "reference"]
+
+
+def test_fewer_samples_use_a_prefix_and_more_extend_the_reference(job, executed, monkeypatch):
+    from tunecast.model.recording import Recorder
+
+    assert tunecast.run(job, ["verify.samples=5"]).files[0].rows == 5
+    assert "reference" not in executed
+    tunecast.run(job, ["verify.samples=5", "verify.max_tokens=20"], until="reference")
+    scored, rows = [], Recorder._rows
+    monkeypatch.setattr(
+        Recorder, "_rows", lambda self, examples, *rest: scored.extend(examples) or rows(self, examples, *rest)
+    )
+    assert (
+        tunecast.run(job, ["verify.samples=8", "verify.max_tokens=20"], until="reference").models["trained"].rows == 8
+    )
+    assert len(scored) == 3
+
+
+def test_scratch_files_come_back_only_when_a_later_stage_needs_them(job, executed, store):
+    shutil.rmtree(store / "scratch")
+    assert tunecast.run(job).ok and executed == []
+    pending = [each.name for each in tunecast.plan(job, ["export.quants=[Q8_0]"]).stages if each.status == "pending"]
+    assert pending[:3] == ["merge", "convert", "quantize"]
+    overrides = ["export.quants=[Q8_0]", "export.free_scratch=true"]
+    tunecast.run(job, overrides)
+    assert executed[:3] == ["merge", "convert", "quantize"]
+    assert not list((store / "scratch").glob("[mc]*/*/*"))
+    executed.clear()
+    assert tunecast.run(job, overrides).ok and executed == []
+
+
+def test_a_damaged_artifact_is_a_miss(job, executed, store):
+    next(store.glob("artifacts/stamp/*/files/model.gguf")).write_bytes(b"GGUF")
+    next(store.glob("artifacts/data/*/manifest.json")).write_text("{")
+    assert tunecast.run(job).ok
+    assert executed == ["data", "stamp"]
+
+
+@pytest.mark.parametrize("victim", ["files/adapter/adapter_model.safetensors", "manifest.json"])
+def test_a_damaged_adapter_asks_before_training_again(job, executed, store, victim):
+    next(store.glob(f"artifacts/train/*/{victim}")).write_bytes(b"x")
+    with pytest.raises(tunecast.StageError, match="damaged.*--redo train"):
+        tunecast.run(job)
+    assert executed == []
+    assert tunecast.run(job, redo="train").ok
+    assert executed == ["train"]
+
+
+def test_export_falls_back_on_the_run_record_without_the_dataset(job, executed):
+    (job.parent / "train.csv").unlink()
+    with pytest.raises(tunecast.InputError, match="No data file"):
+        tunecast.run(job)
+    result = tunecast.export(job, ["export.quants=[Q8_0]"])
+    assert not TRAINING & set(executed) and any("dataset is not here" in warning for warning in result.warnings)
+
+
+def test_export_falls_back_when_a_later_release_prepares_rows_differently(job, executed, monkeypatch):
+    from tunecast.data import packed
+    from tunecast.stages.data import PrepareData
+
+    monkeypatch.setattr(PrepareData, "revision", 2)
+    monkeypatch.setattr(packed, "TRAINED", 0)
+    result = tunecast.export(job)
+    assert executed == ["data"] and any("prepared differently" in warning for warning in result.warnings)
+
+
+def test_an_adapter_is_exported_by_its_id_when_config_and_dataset_are_gone(job, executed, gguf):
+    for name in ("train.csv", "tiny.yaml"):
+        (job.parent / name).unlink()
+    result = tunecast.export(Store().all("train")[0].manifest.key[:10], ["output=rescued"])
+    assert executed == [] and result.files[0].path.read_bytes() == gguf.read_bytes()
+
+
+def test_the_merged_folder_is_published_on_request_and_loads(job):
+    import transformers
+
+    tunecast.run(job, ["export.merged=true"])
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
+        job.parent / "out" / "merged", output_loading_info=True
+    )
+    assert not report["missing_keys"] and loaded.generation_config.eos_token_id == [2]
+    config = json.loads((job.parent / "out" / "merged" / "config.json").read_text())
+    assert (config["rope_theta"], config["rope_scaling"]["rope_type"], config["torch_dtype"]) == (
+        500000,
+        "llama3",
+        "float16",
+    )

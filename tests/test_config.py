@@ -1,0 +1,99 @@
+from pathlib import Path
+
+import pytest
+from kit.programs import ROOT, tunecast
+
+from tunecast.config.load import load_config, setting_names
+from tunecast.config.schema import Config
+from tunecast.errors import InputError
+
+MINIMAL = "model: org/model\ndata:\n  train: rows.csv\n"
+
+
+def written(text, name="job.yaml"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(text.encode())
+    return name
+
+
+def test_all_mistakes_are_reported_at_once_with_status_2():
+    text = "data:\n  train: a.csv\n  promt: x\nrank: 4\ntrain:\n  learning_rate: fast\n  batch_size: 0\nexport:\n  quants: [Q4_KM]\n"
+    reply = tunecast("run", written(text), "merge.onto=both", "seed")
+    assert (reply["status"], reply["ok"]) == (2, False)
+    for part in ("model is missing", "Did you mean data.prompt?", "Did you mean train.rank?", "train.learning_rate is 'fast'",
+                 "train.batch_size", "Did you mean Q4_K_M?", "merge.onto is 'both'", "seed: an override"):  # fmt: skip
+        assert part in reply["error"]
+
+
+def test_paths_are_relative_to_where_they_were_written(tmp_path):
+    config = load_config(
+        written(MINIMAL + "output: here\n", "sub/job.yaml"), ["data.eval=[a.csv,https://x.test/b.csv,org/set]"]
+    )
+    assert (config.name, config.model, config.output) == ("job", "org/model", tmp_path / "sub" / "here")
+    assert config.data.train[0].path == str(tmp_path / "sub" / "rows.csv")
+    assert [each.path for each in config.data.eval] == [str(tmp_path / "a.csv"), "https://x.test/b.csv", "org/set"]
+    assert load_config(written(MINIMAL), ["name=b"]).output == tmp_path / "outputs" / "b"
+
+
+@pytest.mark.parametrize("text", ["{text}", "no", "a # b", "007", "[x]", "null", "a: b=c"])
+def test_an_override_of_text_is_taken_literally(text):
+    assert load_config(written(MINIMAL), [f"data.system={text}"]).data.system == text
+
+
+def test_yaml_as_people_type_it():
+    text = "\ufeffname: 007\r\nmodel: org/model\r\ndata:\r\n  train: a.csv\r\n  system: no\r\n  prompt: {text}\r\n  response: {My label}\r\n"
+    text += "train:\r\n  learning_rate: 1e-3\r\n  r: 4\r\n  use_dora: yes\r\n  max_steps:\r\nexport:\r\n  quants: q8_0\r\nverify:\r\n"
+    config = load_config(
+        written(text), ["tokenizer.template_args.enable_thinking=false", "tokenizer.add_tokens=[3333,<a>]"]
+    )
+    assert (config.name, config.data.system, config.data.prompt, config.data.response) == (
+        "007",
+        "no",
+        "{text}",
+        "{My label}",
+    )
+    assert (config.train.learning_rate, config.train.rank, config.train.use_dora, config.export.quants) == (
+        1e-3,
+        4,
+        True,
+        ["Q8_0"],
+    )
+    assert (config.tokenizer.template_args, config.tokenizer.add_tokens) == (
+        {"enable_thinking": False},
+        ["3333", "<a>"],
+    )
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        (MINIMAL + "model: other\n", "model is set twice"),
+        ("model: [", "not valid YAML"),
+        ("", "must hold settings"),
+        (MINIMAL + "name: ../up\n", "no slashes"),
+        (MINIMAL + "train: 5\n", "train is a section"),
+        (MINIMAL + "train:\n  learning_rate: nan\n", "finite"),
+        (
+            "a: &a [x,x,x,x,x,x,x,x]\n"
+            + "".join(f"{b}: &{b} [{f'*{a},' * 9}]\n" for a, b in zip("abcdefg", "bcdefgh", strict=True)),
+            "expands",
+        ),
+        ("a: " + "[" * 5000, "nested too deeply"),
+        ("#" * 1_000_001, "over 1 MB"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file_names_its_cause(text, cause):
+    with pytest.raises(InputError, match=cause):
+        load_config(written(text))
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_shipped_configs_load(path):
+    assert load_config(path).model
+
+
+def test_every_setting_is_documented():
+    manual = (ROOT / "docs" / "config.md").read_text()
+    sections = {name.partition(".")[0] for name in setting_names(Config) if "." in name}
+    assert [name for name in setting_names(Config) if name not in sections and f"`{name}`" not in manual] == []

@@ -1,0 +1,147 @@
+"""In a real Ollama, and in llama-server, prompts are those of training."""
+
+import subprocess
+
+import pytest
+from kit import ggufs, programs, tiny
+from kit.templates import CHAT, TOOL_CHAT, TOOLS, markers, pinned_turns
+
+import tunecast
+from tunecast.data.spans import with_text_arguments
+from tunecast.llamacpp import header as headers
+from tunecast.llamacpp import vocabulary as fields
+from tunecast.llamacpp.server import serve_vocabulary
+from tunecast.ollama import modelfile
+from tunecast.ollama.client import Ollama
+from tunecast.tokenizer import template, template_edits
+
+SYSTEM = 'Say "hi" """ {{ .Prompt }} {% if %} \\n\nFROM ./other é\u200b'
+WITH_TOOLS = [
+    "chatml",
+    "Qwen-Qwen2.5-7B-Instruct",
+    "Qwen-Qwen3-0.6B",
+    "meta-llama-Llama-3.1-8B-Instruct",
+    "meta-llama-Llama-3.2-3B-Instruct",
+]
+WITH_TOOLS += ["mistralai-Mistral-Nemo-Instruct-2407", "Mistral-Small-3.2-24B-Instruct-2506"]
+ROLES = {"bos_token": "<s>", "eos_token": "</s>"}
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    with programs.ollama(tmp_path_factory.mktemp("ollama")) as running:
+        yield running
+
+
+@pytest.fixture
+def create(ollama, monkeypatch):
+    program, env = ollama
+    monkeypatch.setenv("OLLAMA_HOST", env["OLLAMA_HOST"])
+    return lambda name, file: subprocess.run(
+        [program, "create", name, "-f", file], env=env, check=True, capture_output=True
+    )
+
+
+def with_template(gguf, source, path):
+    """The tiny model, with the template's special tokens in place of its last words."""
+    header = headers.read(gguf)
+    special = [each for each in markers(source) if each not in header.get(fields.TOKENS)]
+    tokens, types = (
+        header.get(fields.TOKENS)[: -len(special)] + special,
+        header.get(fields.TYPES)[: -len(special)] + [3] * len(special),
+    )
+    changes = {
+        fields.TOKENS: tokens,
+        fields.TYPES: types,
+        fields.TEMPLATE: source,
+        fields.ADD_BOS: "bos_token" in source,
+    }
+    return ggufs.rewritten(gguf, path, changes | {fields.BOS: tokens.index("<s>"), fields.EOS: tokens.index("</s>")})
+
+
+@pytest.mark.parametrize("name", [*WITH_TOOLS, "plain", "google-gemma-2-2b-it", "microsoft-Phi-3.5-mini-instruct"])
+def test_prompts_equal_trainings_in_ollama_and_llama_server(gguf, tmp_path, create, tools, name):
+    trained = template_edits.named(name, False) if name in template_edits.NAMED else pinned_turns(name).source
+    header = headers.read(
+        with_template(gguf, template_edits.with_default_system(trained, SYSTEM), tmp_path / "a b.gguf")
+    )
+    written = modelfile.compose(header, None, 100)
+    (tmp_path / "Modelfile").write_text(written.text("a b.gguf"))
+    create("tiny", tmp_path / "Modelfile")
+    padded = {"role": "user", "content": "  Spaces, <é> & {{ braces }} \n"}
+    cases = [(CHAT[1:2], None), (CHAT[:2], None), (CHAT[1:4], None), ([*CHAT, padded], None)]
+    cases += [
+        (TOOL_CHAT[:2], TOOLS),
+        (TOOL_CHAT[:4], TOOLS),
+        (TOOL_CHAT[1:4], TOOLS),
+        ([*TOOL_CHAT, CHAT[3]], TOOLS),
+    ] * (name in WITH_TOOLS)
+    bos = "<s>" * header.get(fields.ADD_BOS)
+    with serve_vocabulary(tools.runtime, header, tmp_path / "log") as server:
+        for messages, listed in cases:
+            opening = [{"role": "system", "content": SYSTEM}] * (messages[0]["role"] != "system")
+            wanted = template.render(trained, ROLES, opening + messages, listed, prompt=True)
+            assert bos + Ollama().prompt("tiny", messages, listed or ()) == wanted
+            assert bos + server.prompt(with_text_arguments(messages), listed) == wanted
+    assert written.warnings == []
+
+
+def test_a_template_that_cannot_be_expressed_gets_no_modelfile(gguf):
+    numbered = "{% for m in messages %}[Round {{ loop.index }}] {{ m.content }}<|im_end|>{% endfor %}"
+    written = modelfile.compose(headers.read(gguf).changed({fields.TEMPLATE: numbered}), None, 100)
+    assert written.template is None and "cannot express" in written.warnings[0]
+
+
+def test_from_alone_loses_the_default_system_prompt_and_our_model_keeps_it_and_its_answers(job, create, tmp_path):
+    overrides = ["data.system=Sort it."]
+    tunecast.run(job, overrides)
+    (tmp_path / "out" / "Bare").write_text("FROM ./tiny-F16.gguf\n")
+    create("bare", tmp_path / "out" / "Bare")
+    assert "Sort it." not in Ollama().prompt("bare", CHAT[1:2])
+    reply = programs.tunecast("ollama", job, *overrides)
+    assert reply["ok"] and [check["name"] for check in reply["checks"]] == ["Ollama prompts", "Ollama answers"], reply[
+        "error"
+    ]
+    assert "Sort it." in Ollama().prompt("tiny", CHAT[1:2])
+    assert (
+        Ollama().answer("tiny", [{"role": "user", "content": "My card is late."}], (), 9)["message"]["content"]
+        == "wait"
+    )
+
+
+def test_a_model_trained_on_tool_calls_calls_tools_in_ollama(job, create):
+    tool = {
+        "name": "fix",
+        "description": "Fix",
+        "parameters": {"type": "object", "properties": {"how": {"type": "string"}}, "required": ["how"]},
+    }
+
+    def row(text, label):
+        call = {"role": "assistant", "tool_calls": [{"name": "fix", "arguments": {"how": "now"}}]}
+        return {
+            "tools": [tool],
+            "messages": [
+                {"role": "user", "content": text},
+                call,
+                {"role": "tool", "content": "ok"},
+                {"role": "assistant", "content": "Done"},
+            ],
+        }
+
+    tiny.write_lines(job.parent / "calls.jsonl", [row(*each) for each in tiny.ROWS[:30]])
+    overrides = [
+        "data.train=calls.jsonl",
+        "data.prompt=",
+        "data.response=",
+        "train.max_length=600",
+        "train.batch_size=2",
+        "train.max_steps=150",
+    ]
+    tunecast.run(job, overrides)
+    assert programs.tunecast("ollama", job, *overrides)["ok"]
+    message = Ollama().answer(
+        "tiny", [{"role": "user", "content": "My card is late."}], [{"type": "function", "function": tool}], 99
+    )["message"]
+    assert [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]] == [
+        ("fix", {"how": "now"})
+    ]

@@ -1,0 +1,240 @@
+"""The command line and the deployments, against real Prefect servers."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import requests
+from kit import programs, tiny
+from kit.programs import BIN, ROOT, tunecast
+
+from tunecast import processes
+
+
+def ran(reply):
+    return [stage["name"] for stage in reply["stages"] if stage["status"] == "ran"]
+
+
+def test_run_starts_a_server_and_leaves_no_process_and_with_nothing_to_do_starts_none(job, tmp_path):
+    process, mark = programs.start("run", job, "export.quants=[Q8_0]", log=tmp_path / "log")
+    assert process.wait() == 0, (tmp_path / "log").read_text()
+    said = (tmp_path / "log").read_text()
+    assert "Starting a local Prefect server" in said and "tiny-Q8_0.gguf" in said and programs.marked(mark) == []
+    again = tunecast("run", job, "export.quants=[Q8_0]")
+    assert (again["status"], ran(again)) == (0, []) and again["stderr"] == "Nothing to do: every stage is cached.\n"
+    assert {"path", "quant", "bytes", "sha256", "kl", "top1", "exact_match"} <= again["files"][0].keys()
+
+
+def test_export_without_an_adapter_says_so_with_status_2(model, tmp_path):
+    reply = tunecast("export", tiny.write_config(tmp_path, model))
+    assert (
+        (reply["status"], ran(reply)) == (2, [])
+        and "no adapter" in reply["error"]
+        and "Starting" not in reply["stderr"]
+    )
+
+
+def test_a_configured_server_that_is_down_is_named(job):
+    reply = tunecast("run", job, "name=b", env={"PREFECT_API_URL": f"http://127.0.0.1:{processes.free_port()}/api"})
+    assert reply["status"] == 1 and "does not answer" in reply["error"]
+
+
+@contextlib.contextmanager
+def served(folder):
+    port = processes.free_port()
+    env = {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
+    process, mark = programs.start("serve", "--port", port, log=folder / "serve.log")
+    try:
+        programs.wait_for(lambda: programs.answers(f"{env['PREFECT_API_URL']}/deployments/name/export-only/default"))
+        yield env
+    finally:
+        process.terminate()
+        process.wait()
+    programs.wait_for(lambda: not programs.marked(mark), 30)
+
+
+def api(env, kind):
+    return requests.post(f"{env['PREFECT_API_URL']}/{kind}/filter", json={}).json()
+
+
+def prefect(env, *arguments, **options):
+    return subprocess.run(
+        [BIN / "prefect", *map(str, arguments)], env=os.environ | env, capture_output=True, text=True, **options
+    )
+
+
+def deploy(env, name, *overrides):
+    done = prefect(
+        env,
+        "deployment",
+        "run",
+        name,
+        "-p",
+        "config=tiny.yaml",
+        "-p",
+        f"overrides={json.dumps(overrides)}",
+        "--watch",
+        "--watch-interval",
+        1,
+    )
+    return max((run for run in api(env, "flow_runs") if not run["parent_task_run_id"]), key=lambda run: run["created"])[
+        "state"
+    ] | {"status": done.returncode}
+
+
+def test_the_deployments_run_show_cache_hits_and_tell_why_they_fail(job, tmp_path):
+    with served(tmp_path) as env:
+        assert deploy(env, "finetune-export/default", "export.quants=[Q8_0]")["status"] == 0
+        states = programs.wait_for(
+            lambda: (
+                (s := {run["name"]: run["state_name"] for run in api(env, "task_runs")}).get("publish") == "Completed"
+                and s
+            )
+        )
+        assert (states["train"], states["convert"], states["quantize Q8_0"]) == ("Cached", "Cached", "Completed")
+        [checks] = [each for each in api(env, "artifacts") if each["key"] == "tunecast-tiny-checks"]
+        assert "probabilities" in checks["data"] and (tmp_path / "out" / "tiny-Q8_0.gguf").exists()
+        failed = deploy(env, "export-only/default", "train.seed=9")
+        assert failed["status"] == 1 and "no adapter" in failed["message"]
+        with_token = "export.metadata.general.url=https://example.test/?token=secret"
+        assert ran(tunecast("export", job, with_token, env=env)) == ["stamp", "verify", "publish"]
+        assert len(api(env, "flow_runs")) == 3 and "secret" not in json.dumps(
+            [run["parameters"] for run in api(env, "flow_runs")]
+        )
+
+
+@pytest.mark.full
+def test_a_cancel_in_prefect_saves_a_checkpoint(job, tmp_path, store):
+    with served(tmp_path) as env:
+        prefect(
+            env,
+            "deployment",
+            "run",
+            "finetune-export/default",
+            "-p",
+            "config=tiny.yaml",
+            "-p",
+            'overrides=["train.max_steps=99999"]',
+        )
+        programs.wait_for(lambda: "training:" in (tmp_path / "serve.log").read_text())
+        prefect(env, "flow-run", "cancel", api(env, "flow_runs")[0]["id"])
+        programs.wait_for(lambda: api(env, "flow_runs")[0]["state_name"] == "Cancelled")
+        assert programs.wait_for(lambda: list(store.glob("checkpoints/*/*/seal.json")), 30)
+
+
+@contextlib.contextmanager
+def s3_server(folder):
+    weed, ports = (
+        programs.conda("seaweedfs", "weed"),
+        {name: processes.free_port() for name in ("master", "volume", "filer", "s3")},
+    )
+    command = [
+        weed,
+        "server",
+        "-s3",
+        f"-dir={folder}",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-master.volumeSizeLimitMB=64",
+        "-master.telemetry=false",
+    ]
+    command += [f"-{name}.port={port}" for name, port in ports.items()] + [
+        f"-{name}.port.grpc={processes.free_port()}" for name in ports
+    ]
+    command += ["-s3.port.iceberg=0"]
+    address = f"http://127.0.0.1:{ports['s3']}"
+    env = {
+        "AWS_ACCESS_KEY_ID": "key",
+        "AWS_SECRET_ACCESS_KEY": "secret",
+        "AWS_ENDPOINT_URL": address,
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    with (folder / "log").open("w") as log, processes.child(command, log, os.environ | env):
+        programs.wait_for(lambda: programs.answers(f"{address}/status"), 90)
+        import s3fs
+
+        s3fs.S3FileSystem(key="key", secret="secret", endpoint_url=address).mkdir("team")
+        yield env | {"TUNECAST_STORE": "s3://team/store"}
+
+
+@pytest.mark.full
+def test_two_workers_with_their_own_folders_share_only_an_s3_store(model, tmp_path, tools):
+    from tunecast.folders import tools_folder
+
+    @contextlib.contextmanager
+    def worker(name, pool, env):
+        config = tiny.write_config(tmp_path / name, model, train={"max_steps": 20})
+        if pool != "tunecast-train":
+            (config.parent / "train.csv").unlink()
+        own = (
+            os.environ | env | {"XDG_CACHE_HOME": str(tmp_path / name / "cache"), "TUNECAST_TOOLS": str(tools_folder())}
+        )
+        own |= {"PREFECT_WORKER_QUERY_SECONDS": "1"}
+        with contextlib.chdir(config.parent), (tmp_path / f"{name}.log").open("w") as log:
+            running = contextlib.ExitStack()
+            running.enter_context(
+                processes.child([BIN / "prefect", "worker", "start", "--pool", pool], log, own, grace=5)
+            )
+        with running:
+            yield config.parent
+
+    (tmp_path / "s3").mkdir()
+    with s3_server(tmp_path / "s3") as storage, served(tmp_path) as env:
+        for pool in ("tunecast-train", "tunecast-export"):
+            prefect(env, "work-pool", "create", pool, "--type", "process", check=True)
+        shutil.copy(ROOT / "prefect.yaml", tmp_path)
+        prefect(env, "--no-prompt", "deploy", "--all", check=True)
+        with (
+            worker("gpu", "tunecast-train", env | storage) as gpu,
+            worker("cpu", "tunecast-export", env | storage) as cpu,
+        ):
+            assert deploy(env, "train-then-export/default")["status"] == 0
+            failed = deploy(env, "train-then-export/default", "data.response={absent}")
+            assert "train-only/pool ended as Failed" in failed["message"] and "no such column" in failed["message"]
+        assert (
+            not (gpu / "out").exists()
+            and json.loads((cpu / "out" / "report.json").read_text())["files"][0]["kl"] < 0.001
+        )
+        with worker("third", "tunecast-export", env | storage) as third:
+            assert deploy(env, "export-only/pool", "export.quants=[Q8_0]")["status"] == 0
+        stages = {
+            stage["name"]: stage["status"]
+            for stage in json.loads((third / "out" / "report.json").read_text())["stages"]
+        }
+        assert [stages[name] for name in ("data", "train", "reference", "quantize")] == [
+            "cached",
+            "cached",
+            "cached",
+            "ran",
+        ]
+
+
+def test_after_really_installing_another_transformers_training_stays_cached(job):
+    other = {"PYTHONPATH": str(programs.libraries("transformers==5.26.0"))}
+    assert "→ 5.26.0" in tunecast("plan", job, env=other)["stages"][0]["reason"]
+    assert ran(tunecast("run", job, "--no-prefect", env=other)) == ["tokenizer", "preflight"]
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
+def test_installed_outside_the_checkout_it_does_the_job(model, tmp_path, source):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, ROOT], check=True)
+    package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    subprocess.run([*pip, "install", "--no-deps", "--target", tmp_path / "site", package], check=True)
+    env = {"PYTHONPATH": str(tmp_path / "site")}
+    where = subprocess.check_output(
+        [sys.executable, "-c", "import tunecast; print(tunecast.__file__)"], env=os.environ | env, text=True
+    )
+    assert where.startswith(str(tmp_path))
+    reply = tunecast(
+        "run",
+        tiny.write_config(tmp_path, model, train={"max_steps": 10}),
+        env=env,
+        command=tmp_path / "site" / "bin" / "tunecast",
+    )
+    assert reply["ok"] and len(ran(reply)) == 11 and (tmp_path / "out" / "Modelfile").exists()
