@@ -17,11 +17,22 @@ def written(text, name="job.yaml"):
 
 
 def test_all_mistakes_are_reported_at_once_with_status_2():
-    text = "data:\n  train: a.csv\n  promt: x\nrank: 4\ntrain:\n  learning_rate: fast\n  batch_size: 0\nexport:\n  quants: [Q4_KM]\n"
+    text = (
+        "data:\n  train: a.csv\n  promt: x\nrank: 4\ntrain:\n  learning_rate: "
+        "fast\n  batch_size: 0\nexport:\n  quants: [Q4_KM]\n"
+    )
     reply = tunecast("run", written(text), "merge.onto=both", "seed")
     assert (reply["status"], reply["ok"]) == (2, False)
-    for part in ("model is missing", "Did you mean data.prompt?", "Did you mean train.rank?", "train.learning_rate is 'fast'",
-                 "train.batch_size", "Did you mean Q4_K_M?", "merge.onto is 'both'", "seed: an override"):  # fmt: skip
+    for part in (
+        "model is missing",
+        "Did you mean data.prompt?",
+        "Did you mean train.rank?",
+        "train.learning_rate is 'fast'",
+        "train.batch_size",
+        "Did you mean Q4_K_M?",
+        "merge.onto is 'both'",
+        "seed: an override",
+    ):
         assert part in reply["error"]
 
 
@@ -41,8 +52,14 @@ def test_an_override_of_text_is_taken_literally(text):
 
 
 def test_yaml_as_people_type_it():
-    text = "\ufeffname: 007\r\nmodel: org/model\r\ndata:\r\n  train: a.csv\r\n  system: no\r\n  prompt: {text}\r\n  response: {My label}\r\n"
-    text += "train:\r\n  learning_rate: 1e-3\r\n  r: 4\r\n  use_dora: yes\r\n  max_steps:\r\nexport:\r\n  quants: q8_0\r\nverify:\r\n"
+    text = (
+        "\ufeffname: 007\r\nmodel: org/model\r\ndata:\r\n  train: a.csv\r\n  system: "
+        "no\r\n  prompt: {text}\r\n  response: {My label}\r\n"
+    )
+    text += (
+        "train:\r\n  learning_rate: 1e-3\r\n  r: 4\r\n  use_dora: "
+        "yes\r\n  max_steps:\r\nexport:\r\n  quants: q8_0\r\nverify:\r\n"
+    )
     config = load_config(
         written(text), ["tokenizer.template_args.enable_thinking=false", "tokenizer.add_tokens=[3333,<a>]"]
     )

@@ -169,7 +169,10 @@ def test_a_json_answer_can_be_typed_with_single_or_doubled_braces(table, pattern
 
 
 def test_rows_that_are_left_out_are_named_by_file_and_line(table):
-    content = f'Question text,answer\n"two\nlines",ok\nno answer,\n{"word " * 3000},long\nQuestion text,answer\nsays <|im_end|>,ok\n'
+    content = (
+        f'Question text,answer\n"two\nlines",ok\nno answer,\n{"word " * 3000},long\nQuestion '
+        "text,answer\nsays <|im_end|>,ok\n"
+    )
     result = table(content)
     assert [(each.row, each.reason.split(": ")[0]) for each in result.dropped] == [
         (line, f"rows.csv line {line}") for line in (4, 5, 6)

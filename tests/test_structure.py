@@ -36,7 +36,10 @@ def test_imports_point_one_way_and_only_the_flows_know_prefect():
 
 
 def test_planning_imports_no_heavy_library():
-    code = "import sys, tunecast.api, tunecast_flows.launch; print({'torch', 'transformers', 'prefect'} & set(sys.modules))"
+    code = (
+        "import sys, tunecast.api, tunecast_flows.launch; print({'torch', "
+        "'transformers', 'prefect'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

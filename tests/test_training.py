@@ -115,7 +115,9 @@ def test_nf4_rounding_equals_bitsandbytes_bit_for_bit(shape, dtype, double_quant
     )
     state.dtype = torch.float32
     theirs = bitsandbytes.functional.dequantize_4bit(packed, state).view(shape)
-    assert torch.equal(nf4.round_weights(weight, double_quant), theirs) and torch.equal(nf4.expand(packed, state), theirs)
+    assert torch.equal(nf4.round_weights(weight, double_quant), theirs) and torch.equal(
+        nf4.expand(packed, state), theirs
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

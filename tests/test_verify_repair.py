@@ -24,7 +24,9 @@ FAULTS = {
     "double BOS": (
         {
             fields.ADD_BOS: True,
-            fields.TEMPLATE: "{{ bos_token }}{{ bos_token }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}",
+            fields.TEMPLATE: (
+                "{{ bos_token }}{{ bos_token }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+            ),
         },
         "two BOS",
         True,

@@ -11,6 +11,8 @@ from tunecast.job.execute import execute
 from tunecast.results import Result
 from tunecast_flows import local_server
 
+SECONDS_TO_SEND = 20
+
 
 def launch(config: str, overrides: Sequence[str], may_train: bool, redo: str | None, with_prefect: bool) -> Result:
     if not with_prefect:
@@ -32,20 +34,28 @@ def launch(config: str, overrides: Sequence[str], may_train: bool, redo: str | N
             from tunecast.sources.download import public
 
             raise StageError(
-                f"The Prefect server at {public(address)} does not answer. Start it, unset PREFECT_API_URL, or add --no-prefect."
+                f"The Prefect server at {public(address)} does not answer. Start it, "
+                "unset PREFECT_API_URL, or add --no-prefect."
             )
-        from prefect.logging.handlers import APILogHandler
-
         from tunecast_flows import flows
 
         if wait:
             wait()
+        stack.callback(_send_last_records)
         flow = flows.finetune_export if may_train else flows.export_only
         state = flow(config, _without_secrets(overrides), redo, return_state=True)
-        APILogHandler.flush()
         if not flows.outcomes:
             raise StageError(f"The flow ended as {state.name}: {state.message}")
         return flows.outcomes.pop()
+
+
+def _send_last_records() -> None:
+    """Prefect would do this at exit, when our server is gone, and then try again for minutes."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    for worker in (APILogWorker, EventsWorker):
+        worker.drain_all(timeout=SECONDS_TO_SEND)
 
 
 def _without_secrets(overrides: Sequence[str]) -> list[str]:

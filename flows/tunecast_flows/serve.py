@@ -34,7 +34,8 @@ def serve(port: int | None) -> None:
             f"Prefect is at {address.removesuffix('/api')}. In another terminal:\n"
             f"  export PREFECT_API_URL={address}\n"
             "  prefect deployment run finetune-export/default -p config=configs/demo.yaml --watch\n"
-            "  prefect deployment run export-only/default -p config=configs/demo.yaml -p 'overrides=[\"export.quants=[Q8_0]\"]'"
+            "  prefect deployment run export-only/default -p config=configs/demo.yaml "
+            "-p 'overrides=[\"export.quants=[Q8_0]\"]'"
         )
         both = [
             each.to_deployment("default", entrypoint_type=EntrypointType.MODULE_PATH)

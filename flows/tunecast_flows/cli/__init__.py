@@ -13,7 +13,8 @@ from tunecast_flows.cli import arguments
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     argv = sys.argv[1:] if argv is None else argv
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     reply: dict[str, Any] = {"ok": True, "error": None, "exit_status": 0, "stages": [], "checks": [], "files": []}
     shown = ""
     try:

@@ -46,7 +46,10 @@ def _tokens(header: Header, chat: Chat) -> str | None:
     if len(theirs) < chat.definition.size:
         return f"it has {len(theirs):,} tokens, and the tokenizer has {chat.definition.size:,}"
     if wrong := differing_tokens(header, chat):
-        return f"{len(wrong):,} tokens differ: {wrong[0]} is {theirs[wrong[0]]!r}, not {chat.definition.tokens[wrong[0]]!r}"
+        return (
+            f"{len(wrong):,} tokens differ: {wrong[0]} is {theirs[wrong[0]]!r}, "
+            f"not {chat.definition.tokens[wrong[0]]!r}"
+        )
     return None
 
 
@@ -85,7 +88,10 @@ def _special_ids(header: Header, chat: Chat) -> str | None:
         ours, theirs = chat.definition.role_id(role), header.get(key)
         if ours is not None and theirs != ours:
             shown = f"{theirs}, {tokens[theirs]!r}" if theirs in range(len(tokens)) else theirs
-            return f"its {role[:3].upper()} token is {shown}, and the tokenizer's is {ours}, {chat.definition.roles[role]!r}"
+            return (
+                f"its {role[:3].upper()} token is {shown}, and the tokenizer's is {ours}, "
+                f"{chat.definition.roles[role]!r}"
+            )
     return None
 
 

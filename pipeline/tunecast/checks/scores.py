@@ -113,4 +113,4 @@ def judge(rows: Sequence[RowScore], max_kl: float, against: str) -> Findings:
 
 def _stands_out(rows: Sequence[RowScore]) -> bool:
     """Whether the adapter's effect is large enough to explain the file's distance. KL is about half a squared shift."""
-    return sum(row.effect for row in rows) > 0.5 * sum(row.kl for row in rows) or figures(rows).kl > 1  # type: ignore[operator]
+    return sum(row.effect for row in rows) > 0.5 * sum(row.kl for row in rows) or (figures(rows).kl or 0) > 1

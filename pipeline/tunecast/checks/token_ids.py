@@ -70,7 +70,10 @@ def explain(server: Server, chat: Chat, text: str, opening: str = "") -> str:
     def shown(ids: Sequence[int] | None) -> str:
         return f"{list(ids)} {[chat.decode([each]) for each in ids]}" if ids is not None else "an error"
 
-    return f"{small!r} is {shown(chat.encode(small))} in the tokenizer, but {shown(_runtime_ids(server, small))} in llama.cpp"
+    return (
+        f"{small!r} is {shown(chat.encode(small))} in the tokenizer, "
+        f"but {shown(_runtime_ids(server, small))} in llama.cpp"
+    )
 
 
 def explain_plain(server: Server, chat: Chat, text: str) -> str:

@@ -208,7 +208,7 @@ class ExportSettings(Section):
 
 
 class VerifySettings(Section):
-    samples: Annotated[int, Field(gt=0, le=MAX_SAMPLES)] = 200
+    samples: Annotated[int, Field(gt=0, le=MAX_SAMPLES)] | None = None
     max_tokens: Count = 128
     max_kl: Amount | None = None
     accept_token_differences: bool = False

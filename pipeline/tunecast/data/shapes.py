@@ -74,7 +74,8 @@ class Shapes:
         first, last = (names or ["question"])[0][:40], (names or ["answer"])[-1][:40]
         return InputError(
             f"{file} is in no known chat format. {columns}\n"
-            f'Map them, as in data.prompt: "{{{first}}}" and data.response: "{{{last}}}", or set data.text for raw text.'
+            f'Map them, as in data.prompt: "{{{first}}}" and data.response: '
+            f'"{{{last}}}", or set data.text for raw text.'
         )
 
     def read(self, row: Any) -> Conversation | str:

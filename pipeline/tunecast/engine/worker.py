@@ -32,7 +32,7 @@ class Worker:
             self._process = self._stack.enter_context(
                 processes.child(command, output, {**QUIET, **os.environ}, [theirs.fileno()], SECONDS_TO_SAVE)
             )
-        self._line = Connection(ours.detach())
+        self._socket, self._line = ours, Connection(os.dup(ours.fileno()))
 
     def run(self, stage: Stage, out: Path, log: Path) -> Facts:
         try:
@@ -51,8 +51,10 @@ class Worker:
 
     def close(self) -> None:
         """Stop the process. A stage in training gets time to save a checkpoint first."""
-        self._stack.close()
-        self._line.close()
+        with self._socket, self._line:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+            self._stack.close()
 
 
 def _serve(line: Connection) -> None:
@@ -77,3 +79,5 @@ def _serve(line: Connection) -> None:
 if __name__ == "__main__":
     with contextlib.suppress(EOFError):
         _serve(Connection(int(sys.argv[1])))
+    # Unloading torch takes a second, and there is nothing left to flush.
+    os._exit(0)

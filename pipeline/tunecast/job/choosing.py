@@ -89,6 +89,6 @@ class Choosing:
         measured = Measured.load(verified.path)
         if not measured.merged:
             raise CheckError(f"The {quant} candidate cannot be measured.\n{measured.findings.failure_text()}")
-        figures = scores.figures(measured.merged).model_dump() | {"exact_match": None, "exact_match_interval": None}
+        figures = scores.figures(measured.merged).model_dump(exclude={"exact_match", "exact_match_interval"})
         self.tried[quant, imatrix] = Candidate(quant=quant, imatrix=imatrix, bytes=file.manifest.bytes, **figures)
         return self.tried[quant, imatrix]

@@ -61,9 +61,9 @@ class Exporting:
     @property
     def samples(self) -> int:
         """The rows that the final figures are taken on. With `auto`, the rest of the reference makes the choice."""
-        recorded = self.trained.reference.facts.get("rows", 2 * self.config.verify.samples)
+        recorded = self.trained.reference.facts.get("rows", 2 * self.trained.samples)
         choosing = "auto" in self.config.export.quants
-        return min(self.config.verify.samples, (recorded + 1) // 2 if choosing else recorded)
+        return min(self.trained.samples, (recorded + 1) // 2 if choosing else recorded)
 
     @property
     def against(self) -> str:

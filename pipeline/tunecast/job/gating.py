@@ -50,7 +50,8 @@ def gate(job: Exporting, export: Export) -> Findings:
     sign = -1 if name == "loss" and not script else 1
     stated = (
         f"{name} is {sign * sum(new) / sum(weights):.4f}, against {sign * sum(old) / sum(weights):.4f} for {older[1]}: "
-        f"worse by {drop:+.4f} (95% interval {low:+.4f} to {high:+.4f}, {len(new)} rows, limit {config.gate.max_drop:g})"
+        f"worse by {drop:+.4f} (95% interval {low:+.4f} to {high:+.4f}, "
+        f"{len(new)} rows, limit {config.gate.max_drop:g})"
     )
     findings.add("gate", stated if drop > config.gate.max_drop and low > 0 else None, stated)
     if drop > config.gate.max_drop and low <= 0:

@@ -41,9 +41,17 @@ def preview(source: ConfigSource, overrides: Sequence[str], shown: int | None) -
             ]
             trained = [sample.text[start:end] for start, end in sample.spans]
             result.samples.append(
-                Sample(text=sample.text, trained=trained, spans=sample.spans, row=row.line, file=row.file, ids=sample.ids,
-                       labels=labels, held_out=in_slice)
-            )  # fmt: skip
+                Sample(
+                    text=sample.text,
+                    trained=trained,
+                    spans=sample.spans,
+                    row=row.line,
+                    file=row.file,
+                    ids=sample.ids,
+                    labels=labels,
+                    held_out=in_slice,
+                )
+            )
     result.dropped, result.lengths = walk.dropped, dict(sorted(lengths.items()))
     result.warn(*chat.definition.notes, *walk.warnings())
     return result

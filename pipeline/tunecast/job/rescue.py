@@ -175,8 +175,10 @@ def _compare_probabilities(
 
 
 def _concluded(result: Result, file: Path) -> Result:
-    for check in (*result.checks, *result.not_run):
+    for check in result.checks:
         check.file = file.name
+    for skipped in result.not_run:
+        skipped.file = file.name
     if result.failures:
         result.fail(f"{file.name} failed {len(result.failures)} check(s):\n{result.failure_text()}")
     return result

@@ -59,13 +59,14 @@ def _train(job: Training) -> Trained:
     run.reach("reference")
     weights = job.origin.model.weights(fetch=not run.planning)
     base = Base(weights, job.origin.form, job.origin.double_quant, config.trust_remote_code)
-    stage = job.reference_stage(tokenizer, data, adapter, base, rows)
+    samples = job.samples(architecture, data)
+    stage = job.reference_stage(tokenizer, data, adapter, base, rows, samples)
     if not (run.planning or run.has(stage)):
         job.expect_checks(architecture, data)
     reference = training.reference(run, stage, "reference")
     if data and not job.origin.adapter:
         job.remember(tokenizer, data, adapter, reference)
-    return Trained(tokenizer, data, architecture, vocabulary, adapter, base, rows, reference, stage)
+    return Trained(tokenizer, data, architecture, vocabulary, adapter, base, rows, reference, stage, samples)
 
 
 def _export(job: Exporting) -> None:

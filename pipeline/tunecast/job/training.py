@@ -29,6 +29,10 @@ from tunecast.store.artifacts import Artifact
 from tunecast.store.content import UNKNOWN, describe
 from tunecast.store.hashing import digest
 
+FEWEST_SAMPLES, MOST_SAMPLES = 20, 200
+CHECK_BUDGET = 1.5e12
+"""Parameters times tokens."""
+
 
 @dataclass
 class Trained:
@@ -43,6 +47,7 @@ class Trained:
     rows: int
     reference: Artifact
     reference_stage: RecordReference
+    samples: int
 
 
 class Training:
@@ -100,15 +105,16 @@ class Training:
             tools.require_native()
             return self.vocabulary(tokenizer, rows)
         raise InputError(
-            f"{tools.runtime.version} cannot run the architecture {vocabulary.facts['architecture']}. Install cmake, make "
+            f"{tools.runtime.version} cannot run the architecture {vocabulary.facts['architecture']}. "
+            "Install cmake, make "
             "and a C++ compiler so that a newer one can be built, or set llamacpp.folder to your own build."
         )
 
     def preflight(self, tokenizer: Artifact, vocabulary: Artifact, data: Artifact | None) -> None:
-        parts = (data.part("texts.jsonl"), data.part("held_out.jsonl")) if data else (None, None)
+        texts, held_out = (data.part("texts.jsonl"), data.part("held_out.jsonl")) if data else (None, None)
         accept = self.config.verify.accept_token_differences
         stage = Preflight(
-            tokenizer.part("tokenizer"), vocabulary.part("vocabulary.gguf"), self.tools.runtime, *parts, accept
+            tokenizer.part("tokenizer"), vocabulary.part("vocabulary.gguf"), self.tools.runtime, texts, held_out, accept
         )
         rehearsed = self.run.step(stage)
         if not rehearsed.made or not (rehearsed.path / "findings.json").exists():
@@ -180,18 +186,24 @@ class Training:
             files.remove(stage.checkpoints / adapter.manifest.key)
         return adapter
 
+    def samples(self, architecture: Artifact, data: Artifact | None) -> int:
+        """Unless they are set, as many held-out rows as the model's size makes affordable."""
+        per_row = architecture.facts.get("parameters", 1) * (data.facts.get("example_tokens", 1) if data else 1)
+        return self.config.verify.samples or max(FEWEST_SAMPLES, min(MOST_SAMPLES, int(CHECK_BUDGET / per_row)))
+
     def expect_checks(self, architecture: Artifact, data: Artifact | None) -> None:
         quants = self.config.export.quants
         checked = len(quants) + 6 * (AUTO in quants)
-        tokens = min(self.config.verify.samples, data.facts["examples"]) * data.facts["example_tokens"] if data else 800
+        rows = min(self.samples(architecture, data), data.facts["examples"]) if data else 12
+        tokens = rows * (data.facts["example_tokens"] if data else 64)
         self.tools.expect(architecture.facts["parameters"], tokens * checked)
 
     def reference_stage(
-        self, tokenizer: Artifact, data: Artifact | None, adapter: Artifact, base: Base, rows: int
+        self, tokenizer: Artifact, data: Artifact | None, adapter: Artifact, base: Base, rows: int, samples: int
     ) -> RecordReference:
         settings = self.config.verify
         # `auto` chooses on rows of its own, so that the final figures are not flattered by the choice.
-        wanted = settings.samples * (2 if AUTO in self.config.export.quants else 1)
+        wanted = samples * (2 if AUTO in self.config.export.quants else 1)
         return RecordReference(
             adapter=adapter.part("adapter"),
             base=base,
@@ -231,7 +243,7 @@ class Training:
         return digest([sources, columns, config.train.max_length, describe(config.train.recipe()), describe(tokenizer)])
 
     def _record(self) -> records.RunRecord | None:
-        """The newest run with these settings and, if the dataset is here, with its bytes. One of this name comes first."""
+        """The newest run with these settings and, if the dataset is here, its bytes. One of this name comes first."""
         found = records.runs(self.run.store)
         if self.adapter_id:
             return next(record for record in found if record.artifacts["adapter"] == self.adapter_id)

@@ -151,7 +151,9 @@ class _Reader:
         if version not in (2, 3):
             raise InputError(f"{path} has GGUF version {version}. Tunecast reads little-endian versions 2 and 3.")
         header = Header({self.texts(1)[0]: self.field() for _ in range(field_count)}, [])
-        listed = [(self.texts(1)[0], self.take(f"{self.take('I')[0]}Q"), *self.take("IQ")) for _ in range(tensor_count)]
+        listed: list[tuple[Any, ...]] = [
+            (self.texts(1)[0], self.take(f"{self.take('I')[0]}Q"), *self.take("IQ")) for _ in range(tensor_count)
+        ]
         base = self.at + -self.at % header.get("general.alignment", 32)
         starts = sorted([offset for *_, offset in listed] + [len(self.data) - base])
         for name, shape, kind, offset in listed:

@@ -204,6 +204,7 @@ def _create_runtime(folder: Path) -> None:
 
 async def _solve_and_install(folder: Path) -> None:
     import rattler
+    from rattler.exceptions import SolverError
 
     channel = os.environ.get("TUNECAST_CONDA_CHANNEL") or "conda-forge"
     builds = ["cuda*", "cpu*"] if has_nvidia() else ["cpu*" if platform.system() == "Linux" else "*"]
@@ -215,7 +216,7 @@ async def _solve_and_install(folder: Path) -> None:
                 specs, machine = [f"llama.cpp =={RUNTIME_VERSION} {build}"], rattler.VirtualPackage.detect()
                 records = await rattler.solve([channel], specs, gateway=gateway, virtual_packages=machine)
                 break
-            except rattler.exceptions.SolverError:
+            except SolverError:
                 progress.say(f"conda-forge has no {build} build of llama.cpp {RUNTIME_VERSION} for this machine.")
         else:
             raise NoPrebuilt(f"conda-forge has no llama.cpp {RUNTIME_VERSION} for {platform.platform()}.")

@@ -161,7 +161,8 @@ class Adapter:
     def _fitting(name: str, tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         if tensor.shape != shape:
             raise InputError(
-                f"The adapter's {name} is for a weight of shape {tuple(tensor.shape)}, and the base has {tuple(shape)}. "
+                f"The adapter's {name} is for a weight of shape {tuple(tensor.shape)}, "
+                f"and the base has {tuple(shape)}. "
                 "It was trained on another base model."
             )
         return tensor

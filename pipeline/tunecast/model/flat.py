@@ -91,7 +91,7 @@ def _attend(
         else:
             q, k, v = (s.index_select(0, group.view(-1)).unflatten(0, group.shape).transpose(1, 2) for s in by_token)
         length = q.shape[2]
-        visible = None
+        visible: Any = None
         if cap or (window and window < length):
             visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (window or length))
         # CUDA's memory-efficient kernel, the only fused one on a T4, does not take grouped keys.

@@ -142,5 +142,5 @@ def with_rows(table: torch.Tensor, rows: int) -> torch.Tensor:
     """An embedding or head with `rows` rows. New ones start at the mean, where they change no prediction much."""
     if len(table) >= rows:
         return table[:rows]
-    mean = sum(part.float().sum(0) for part in table.split(4096)) / len(table)
+    mean = torch.stack([part.float().sum(0) for part in table.split(4096)]).sum(0) / len(table)
     return torch.cat([table, mean.to(table.dtype).expand(rows - len(table), *table.shape[1:])])

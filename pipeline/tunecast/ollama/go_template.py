@@ -78,7 +78,7 @@ class _Writer:
         return _do(f"if {_CONDITIONS[flags[0]]}") + branches[0] + _do("else") + branches[1] + _do("end")
 
     def gap(self, after: str) -> str:
-        """Ollama also renders the tail of a conversation, to count tokens, so an unknown gap gets a known one's text."""
+        """Ollama also renders a conversation's tail, to count tokens, so an unknown gap gets a known one's text."""
         befores = dict.fromkeys(gap.before for gap in self.layout.gaps if gap.after == after)
         choices = {
             before: self.choice({g: t for g, t in self.layout.gaps.items() if g[:2] == (before, after)})
@@ -108,7 +108,7 @@ class _Writer:
         return self.gap(kind) + body + _do(f'$before = "{kind}"')
 
     def call_tag(self) -> str:
-        """Ollama finds calls in an answer by the text that follows `if .ToolCalls`. This branch only shows it that text."""
+        """Ollama finds calls in an answer by the text that follows `if .ToolCalls`. This branch only shows it that."""
         opening, call = (self.layout.gaps[Gap("user", kind, False, True, False, False)] for kind in ("end", "call"))
         tag = call.removeprefix(opening) if call.startswith(opening) else call.rpartition("\n\n")[2]
         tag = re.sub(r'["\\]|\{.*', "", tag, flags=re.DOTALL).strip()

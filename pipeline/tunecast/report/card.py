@@ -25,12 +25,21 @@ def write(result: Result, system: str | None, with_modelfile: bool) -> str:
         "",
         f"# {_escaped(result.name or '')}",
         "",
-        f"A LoRA fine-tune of {_escaped(base or '')}, exported and checked by Tunecast. The base model's licence applies.",
+        (
+            f"A LoRA fine-tune of {_escaped(base or '')}, exported and checked by Tunecast. "
+            "The base model's licence applies."
+        ),
         "",
         *(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)),
         "",
-        f"Measured in llama.cpp on {main.rows} held-out rows. KL divergence, in nats, and the top token are against the",
-        f"model as trained. All {len(result.checks)} checks of vocabulary, token ids, prompts, stop tokens and probabilities passed.",
+        (
+            f"Measured in llama.cpp on {main.rows} held-out rows. KL divergence, "
+            "in nats, and the top token are against the"
+        ),
+        (
+            f"model as trained. All {len(result.checks)} checks of vocabulary, token ids, "
+            "prompts, stop tokens and probabilities passed."
+        ),
         "",
         "## Use",
         "",

@@ -45,7 +45,7 @@ def fragment(result: Result) -> str:
     published = {(file.quant, file.imatrix) for file in result.files}
     for each in result.candidates:
         if (each.quant, each.imatrix) not in published:
-            points.append((each.quant + " + imatrix" * each.imatrix, each.bytes / 1e6, each.kl, False))
+            points.append((each.quant + " + imatrix" * each.imatrix, each.bytes / 1e6, each.kl or 0, False))
     answered = sorted((row for row in result.answers if "trained" in row.answers), key=_dullness)
     return _views().report(result, points, answered[:ANSWERS_SHOWN], sum(not _dullness(row)[0] for row in answered))
 

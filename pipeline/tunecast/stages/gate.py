@@ -79,7 +79,7 @@ def load_function(script: Path, name: str) -> Callable[..., float]:
     function = runpy.run_path(str(script)).get(name)
     if not callable(function):
         raise InputError(f"gate.metric names {name}, which {script} does not define.")
-    return function  # type: ignore[no-any-return, unused-ignore]
+    return function
 
 
 def _answer(server: Server, example: Example) -> str:

@@ -37,7 +37,7 @@ class ConvertLora(Stage):
 
         adapter = Adapter(self.adapter.path, Layout.model_validate_json(self.layout.path.read_bytes()))
         # The format has one alpha and no rsLoRA, so each layer's scale goes into its factors. Alpha 0 means scale 1.
-        tensors = {}
+        tensors: dict[str, object] = {}
         for name in adapter.unplaced():
             if name.endswith(".lora_A.weight") and ".experts" not in name:
                 down, up = adapter.factors(module := canonical(name).removesuffix(".lora_A.weight"))

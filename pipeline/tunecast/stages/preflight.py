@@ -64,7 +64,9 @@ class Architecture(Stage):
         )
         unrounded = experts + model.get_input_embeddings().weight.numel() * (2 - layout.tied)
         with init_empty_weights():
-            lora.with_lora(model, Recipe(target_modules=self.target_modules, modules_to_save=self.modules_to_save))
+            lora.with_lora(
+                model, Recipe(target_modules=[*self.target_modules], modules_to_save=[*self.modules_to_save])
+            )
         return {"parameters": sum(sizes), "unrounded": unrounded, "largest": max(sizes)}
 
 

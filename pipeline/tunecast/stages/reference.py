@@ -78,7 +78,7 @@ class RecordReference(Stage):
         ends = [chat.end_of_turn_id if chat.definition.template else None, chat.definition.role_id("eos_token")]
         stops = list(dict.fromkeys(token for token in [*ends, *self.stops] if token is not None))
         recorder = Recorder(
-            self.base, self.adapter and self.adapter.path, self.rows, self.device, stops, self.max_tokens
+            self.base, self.adapter.path if self.adapter else None, self.rows, self.device, stops, self.max_tokens
         )
         done = Reference.load(self.shorter.path).rows if self.shorter else []
         rows = recorder.record(examples, done, beside, self.minutes * 60)

@@ -134,9 +134,7 @@ class Verify(Stage):
     def _read(self, server: Server, rows: Sequence[ReferenceRow], stops: Sequence[int]) -> list[Raw]:
         def read(index: int) -> Raw:
             example = rows[index].example
-            raw = readings.along(
-                server, example.prompt_ids, example.answer_ids[: len(rows[index].top_ids)]
-            )
+            raw = readings.along(server, example.prompt_ids, example.answer_ids[: len(rows[index].top_ids)])
             limit = greedy_limit(index, example, raw.top, self.standard.max_tokens) if self.model_config else 0
             if limit:
                 raw.greedy = known_start(example, raw.top)

@@ -103,7 +103,9 @@ def _read(folder: Path) -> Definition:
     found = Definition(
         graph, {}, _template(folder, config), None, int(length) if length and length < 1e9 else None, notes
     )
-    listed = {text: (int(token_id), {}) for text, token_id in read_settings(folder / "added_tokens.json").items()}
+    listed: dict[str, tuple[int, Node]] = {
+        text: (int(token_id), {}) for text, token_id in read_settings(folder / "added_tokens.json").items()
+    }
     listed |= {each["content"]: (int(key), each) for key, each in config.get("added_tokens_decoder", {}).items()}
     for text, (token_id, flags) in listed.items():
         if token_id not in found.tokens or found.tokens[token_id] == text:

@@ -12,8 +12,10 @@ _PLAIN = [
     "def f(x):\n    if x >= 10:\n        return [1, 2]\n\treturn {'a': None}\n", "p->next = &a[i++]; /* c */ // d",
     'x={"key": [true, null], "n": 12}', "a </div><br/> b&amp;c", "see https://example.com/a_b?c=1&d=/e#f",
     "wait... what?!?! ------ ====== ***", "a (b) [c] $5 #1 @me 50% ~x `y` a|b", "a (Word .net /usr/bin _x -y",
-    r"a\nb\tc\\d \u00e9 C:\new\table", "a 你好，世界。第1章有123个字abc", "a こんにちはカタカナ漢字", "a 안녕하세요 세계",
-    "a Привет, мир! Ёж", "a Ελληνικά", "a مرحبا بالعالم", "a café naïve Straße añejo", "a 🙂 b🚀🚀 c",
+    r"a\nb\tc\\d \u00e9 C:\new\table", "a 你好，世界。第1章有123个字abc", "a こんにちはカタカナ漢字",
+    "a 안녕하세요 세계",
+    "a Привет, мир! Ёж", "a Ελληνικά", "a مرحبا بالعالم",
+    "a café naïve Straße añejo", "a 🙂 b🚀🚀 c",
     "a 👩\u200d👩\u200d👧 🏳️\u200d🌈 👍🏽", "a “quoted” — dash… €9 £3",
 ]  # fmt: skip
 _UNUSUAL = [

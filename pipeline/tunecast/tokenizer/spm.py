@@ -14,11 +14,11 @@ _BPE = 2
 
 
 def parse(data: bytes) -> Any:
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+    from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2
 
     try:
-        return sentencepiece_model_pb2.ModelProto.FromString(data)
+        return sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
     except DecodeError as error:
         raise InputError("tokenizer.model is not a SentencePiece model. Add the model's tokenizer.json.") from error
 

@@ -4,6 +4,7 @@ import datetime
 import re
 from collections.abc import Mapping
 from importlib import resources
+from typing import Any
 
 from tunecast.tokenizer.template import Rejected, literal, render
 
@@ -37,7 +38,7 @@ def pin(
             fixed.setdefault("date_string", date.strftime("%d %b %Y"))
     source = _set(fixed) + _guarded(source, bool(fixed))
 
-    def attempt(messages: list[dict[str, str]], **variables: bool) -> str | None:
+    def attempt(messages: list[dict[str, str]], **variables: Any) -> str | None:
         try:
             return render(source, roles, messages, prompt=True, **variables)
         except Rejected:

@@ -63,7 +63,9 @@ class _GatedMlp(torch.autograd.Function):
         grad_mid, *down_grads = _project_back(grad, active * up, down_narrow, ctx.mlp.down_proj, *factors[4:])
         grad_x, *up_grads = _project_back(active.mul_(grad_mid), x, up_narrow, ctx.mlp.up_proj, *factors[2:4])
         grad_gate = torch.ops.aten.silu_backward(grad_mid.mul_(up), gate)
-        grad_x, *gate_grads = _project_back(grad_gate, x, gate_narrow, ctx.mlp.gate_proj, *factors[:2], into=grad_x)
+        grad_x, *gate_grads = _project_back(
+            grad_gate, x, gate_narrow, ctx.mlp.gate_proj, factors[0], factors[1], grad_x
+        )
         return grad_x, None, *gate_grads, *up_grads, *down_grads
 
 

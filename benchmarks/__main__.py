@@ -1,0 +1,20 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import export, small, training
+
+BENCHMARKS = {
+    "train": training.short_rows,
+    "train-long": training.long_rows,
+    "export": export.compare,
+    "verify": small.verify,
+    "rows": small.rows,
+}
+
+for name in sys.argv[1:] or BENCHMARKS:
+    with tempfile.TemporaryDirectory(prefix="tunecast-bench-") as folder:
+        os.environ["TUNECAST_STORE"] = f"{folder}/store"
+        print(f"\n== {name}", flush=True)
+        BENCHMARKS[name](Path(folder))

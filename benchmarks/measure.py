@@ -1,0 +1,51 @@
+"""Runs a command, and takes its time, its peak memory and the peak size of a folder."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+
+import psutil
+
+from tunecast.store import files
+
+
+@dataclass
+class Measured:
+    seconds: float = 0
+    memory: float = 0
+    """Peak resident size of the largest process, mapped files included, in GB."""
+    disk: float = 0
+    output: str = ""
+    memory_by_stage: dict = field(default_factory=dict)
+
+
+def _peak(process):
+    with open(f"/proc/{process.pid}/status") as status:  # noqa: PTH123
+        return next((int(line.split()[1]) * 1024 / 1e9 for line in status if line.startswith("VmHWM")), 0)
+
+
+def measure(command, folder, env=None, watch=()):
+    found, began, log = Measured(), time.monotonic(), folder / "stderr.log"
+    with log.open("w") as errors, (folder / "stdout.log").open("w") as output:
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, env=os.environ | (env or {}))
+    while not (ended := os.wait4(process.pid, os.WNOHANG if watch else 0))[0]:
+        with contextlib.suppress(OSError, psutil.Error):
+            found.disk = max(found.disk, sum(map(files.folder_size, watch)) / 1e9)
+            stage = [line.split(":")[0] for line in log.read_text().splitlines() if line[:1].islower()][-1:]
+            for child in psutil.Process(process.pid).children(recursive=True) if stage else ():
+                found.memory_by_stage[stage[0]] = max(found.memory_by_stage.get(stage[0], 0), _peak(child))
+        time.sleep(0.25)
+    if ended[1]:
+        sys.exit(f"{command} failed:\n{log.read_text()[-3000:]}")
+    found.seconds, found.memory = time.monotonic() - began, ended[2].ru_maxrss * 1024 / 1e9
+    found.output = (folder / "stdout.log").read_text()
+    return found
+
+
+def python(function, *arguments):
+    """The command that calls `function` in a process of its own."""
+    code = f"import sys, {function.__module__} as module; module.{function.__name__}(*sys.argv[1:])"
+    return [sys.executable, "-c", code, *arguments]

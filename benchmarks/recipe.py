@@ -1,0 +1,68 @@
+"""What users do by hand: TRL's SFTTrainer on a bitsandbytes NF4 model, and PEFT's merge_and_unload."""
+
+import json
+import shutil
+from pathlib import Path
+
+VARIANTS = {
+    "grouped by length": {"train_sampling_strategy": "group_by_length"},
+    "padding-free": {"padding_free": True},
+}
+
+
+def train(model, rows_file, batch, steps, variant):
+    import datasets
+    import peft
+    import torch
+    import transformers
+    import trl
+
+    from benchmarks.clock import clock
+    from tunecast.model import hardware
+
+    device = hardware.choose_device("auto")
+    precision = hardware.choose_precision("auto", device)
+    dtype = hardware.DTYPES[precision]
+    packing = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        model, quantization_config=packing, dtype=dtype, device_map=device
+    )
+    settings = trl.SFTConfig(
+        str(Path(rows_file).with_name("recipe")), per_device_train_batch_size=int(batch), max_steps=int(steps),
+        bf16=precision == "bf16", fp16=precision == "fp16", use_cpu=not torch.cuda.is_available(),
+        gradient_checkpointing=False, pad_to_multiple_of=None, max_length=None, save_strategy="no",
+        dataset_kwargs={"skip_prepare_dataset": True}, **VARIANTS[variant],
+    )  # fmt: skip
+    trl.SFTTrainer(
+        base,
+        settings,
+        train_dataset=datasets.Dataset.from_list(json.loads(Path(rows_file).read_text())),
+        peft_config=peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
+        callbacks=[clock()],
+    ).train()
+
+
+def make_adapter(model, out):
+    import peft
+    import torch
+    import transformers
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="auto")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.01)
+    adapted.save_pretrained(out)
+
+
+def merge(model, adapter, out):
+    import peft
+    import transformers
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="auto")
+    peft.PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(out)
+    # The converter cannot read the tokenizer that transformers 5 saves, so the base's files are copied.
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(Path(model) / name, out)

@@ -1,0 +1,69 @@
+"""A training step, ours beside the recipe's best, on the same token ids and labels."""
+
+import json
+import os
+import random
+from pathlib import Path
+
+import tunecast
+from benchmarks import inputs, recipe
+from benchmarks.clock import clock
+from benchmarks.measure import measure, python
+from tunecast.config.schema import Machine, Recipe
+from tunecast.data import packed
+from tunecast.model.base import Base
+from tunecast.store.content import Content
+from tunecast.training.job import Job
+
+STEPS = int(os.environ.get("BENCH_STEPS", 4))
+
+
+def ours(model, rows_file, batch, steps):
+    from tunecast.training.loop import train
+
+    folder = Path(rows_file).parent
+    with packed.writer(folder / "samples") as append:
+        for row in json.loads(Path(rows_file).read_text()):
+            append(row["input_ids"], [label >= 0 for label in row["labels"]])
+    settings, base = Recipe(batch_size=int(batch), max_steps=int(steps)), Base(Content("", Path(model)), "nf4")
+    job = Job("bench", base, 49152, folder / "samples", [], {}, [], Path(model), settings, Machine(), folder / "saved")
+    train(job, folder / "out", (clock(),))
+
+
+def _samples(folder, count):
+    model, (config, overrides) = inputs.model("135M", folder), inputs.rows()
+    shown = tunecast.preview(config, [*overrides, f"model={model}"], rows=None).samples
+    return model, random.Random(0).choices(shown, k=count)
+
+
+def _compare(folder, model, rows, batch, variants):
+    (file := folder / "rows.json").write_text(json.dumps(rows))
+    print(
+        f"{batch} row(s) and {sum(len(row['input_ids']) for row in rows) / STEPS:.0f} "
+        f"tokens a step, {STEPS} steps timed"
+    )
+    commands = {f"recipe, {name}": python(recipe.train, model, file, batch, STEPS + 1, name) for name in variants}
+    found = {}
+    for name, command in (commands | {"tunecast": python(ours, model, file, batch, STEPS + 1)}).items():
+        run = measure(command, folder)
+        seconds, gpu = json.loads(run.output.split("CLOCK")[1].splitlines()[0])
+        found[name] = seconds, gpu or run.memory
+        print(f"{name:28} {seconds:7.2f} s a step {found[name][1]:6.2f} GB", flush=True)
+    best, own = min(found[name] for name in commands), found["tunecast"]
+    print(f"{best[0] / own[0]:.2f} times the recipe's best speed, with {own[1] / best[1]:.2f} of its memory")
+
+
+def short_rows(folder):
+    model, samples = _samples(folder, 16 * STEPS)
+    _compare(folder, model, [{"input_ids": each.ids, "labels": each.labels} for each in samples], 16, recipe.VARIANTS)
+
+
+def long_rows(folder):
+    """Conversations of 1,000 tokens, made by joining short rows. One row a step, so the recipe pads nothing."""
+    model, samples = _samples(folder, 100 * STEPS)
+    ids, labels = (
+        [token for each in samples for token in each.ids],
+        [label for each in samples for label in each.labels],
+    )
+    rows = [{"input_ids": ids[at : at + 1000], "labels": labels[at : at + 1000]} for at in range(0, 1000 * STEPS, 1000)]
+    _compare(folder, model, rows, 1, ["grouped by length"])

@@ -1,0 +1,58 @@
+"""Building llama.cpp in the background. The quick tests give real CMake a project of four empty programs."""
+
+import subprocess
+
+import pytest
+
+from tunecast.config.schema import LlamaCppSettings
+from tunecast.llamacpp import native, toolchain
+from tunecast.llamacpp.tools import WORTH_A_BUILD, Tools
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNECAST_TOOLS", str(tmp_path / "tools"))
+    monkeypatch.setattr(toolchain, "has_nvidia", lambda: False)
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    (folder := toolchain.source_folder()).mkdir(parents=True)
+    (folder / "main.cpp").write_text("int main() {}")
+    lines = [
+        "cmake_minimum_required(VERSION 3.14)",
+        "project(p CXX)",
+        "set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)",
+    ]
+    (folder / "CMakeLists.txt").write_text(
+        "\n".join(lines + [f"add_executable({name} main.cpp)" for name in toolchain.PROGRAMS])
+    )
+    toolchain.mark_ready(folder)
+    return folder
+
+
+def for_checks(work):
+    tools = Tools(LlamaCppSettings())
+    tools.expect(work, 1)
+    return tools.for_checks()
+
+
+def test_it_builds_only_when_that_pays_and_leaves_the_keys_alone(source):
+    assert for_checks(WORTH_A_BUILD / 2) == toolchain.prebuilt()
+    built = for_checks(WORTH_A_BUILD * 2)
+    assert (
+        built.program("llama-server").parent == native.runtime().folder
+        and built.version == toolchain.prebuilt().version
+    )
+    assert for_checks(1) == built
+
+
+def test_with_no_compiler_or_a_failed_build_it_says_so_and_carries_on(source, monkeypatch, capsys):
+    (source / "main.cpp").write_text("nonsense")
+    assert for_checks(WORTH_A_BUILD * 2) == toolchain.prebuilt() and "did not build" in capsys.readouterr().err
+    monkeypatch.setenv("PATH", "")
+    assert for_checks(WORTH_A_BUILD * 2) == toolchain.prebuilt() and "There is no cmake" in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_the_real_source_builds(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNECAST_TOOLS", str(tmp_path / "tools"))
+    native.Build().finish()
+    assert subprocess.run([native.runtime().program("llama-server"), "--version"]).returncode == 0
