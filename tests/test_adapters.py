@@ -129,6 +129,7 @@ def test_pickled_code_never_runs(model, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.full
 def test_a_base_stored_partly_in_4_bits_exports_as_trained_or_onto_its_original(model, tmp_path):
     packing = transformers.BitsAndBytesConfig(
         load_in_4bit=True,

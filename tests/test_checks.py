@@ -162,6 +162,7 @@ def test_a_faint_adapter_that_is_absent_or_doubled_fails_within_the_kl_limit(sha
             exact=None,
             effect=0.004,
             along=0.004 * share + noise,
+            distance=0.004 * (share - 1) ** 2 + 1e-4,
         )
         for noise in (1e-4, -1e-4) * 10
     ]
@@ -169,6 +170,13 @@ def test_a_faint_adapter_that_is_absent_or_doubled_fails_within_the_kl_limit(sha
         "probabilities": True,
         "adapter": passed,
     }
+
+
+def test_rounding_noise_that_drowns_the_adapter_is_reported_as_not_run():
+    rows = [
+        scores.RowScore(positions=5, kl=0.002, same_top=5, loss=1, exact=None, effect=0.004, along=0.001, distance=0.1)
+    ] * 20
+    assert [each.name for each in scores.judge(rows, 0.01, "it").not_run] == ["adapter"]
 
 
 def test_kl_equals_its_definition_and_is_never_negative():

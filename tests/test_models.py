@@ -13,9 +13,10 @@ from tunecast.job import resources
 full = pytest.mark.full
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[full] * (name not in ("gemma3_text", "gpt2", "mixtral"))) for name in tiny.FAMILIES],
+    list(tiny.FAMILIES),
 )
 def test_a_tiny_model_trains_and_its_16_bit_gguf_agrees(tmp_path, family):
     result = tunecast.run(
@@ -39,6 +40,7 @@ def test_lora_and_qlora_in_fp16_and_bf16_give_a_gguf_that_agrees(job, base, prec
     assert result.files[0].kl < 0.001 and result.models["base"].kl > 0.5
 
 
+@pytest.mark.full
 def test_dora_with_a_head_trained_apart_from_its_embedding_exports_both(tmp_path):
     settings = {
         "max_steps": 15,
@@ -73,8 +75,7 @@ def test_a_model_that_cannot_work_is_refused_before_any_step(job, model, store, 
 
 
 def test_an_architecture_that_the_runtime_lacks_is_found_before_training(tmp_path, executed):
-    tiny.FAMILIES["mellum"] = {"head_dim": 32, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    base = tiny.write_model(tmp_path / "base", "mellum")
+    base = tiny.write_model(tmp_path / "base", "mellum", **tiny.FAMILIES["qwen3_moe"])
     with pytest.raises(tunecast.InputError, match="cannot run the architecture mellum"):
         tunecast.run(tiny.write_config(tmp_path, base, llamacpp={"runtime": "prebuilt"}))
     assert "train" not in executed
@@ -96,6 +97,7 @@ def test_too_little_memory_is_found_from_the_models_size(job):
         resources.check_memory(load_config(job), {"parameters": 10**13, "unrounded": 0}, gpus=[])
 
 
+@pytest.mark.full
 def test_a_users_llama_cpp_folder_replaces_the_toolchain(job, tools, executed):
     own = shutil.copytree(
         tools.converter.folder,

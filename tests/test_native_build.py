@@ -51,6 +51,15 @@ def test_with_no_compiler_or_a_failed_build_it_says_so_and_carries_on(source, mo
     assert for_checks(WORTH_A_BUILD * 2) == toolchain.prebuilt() and "There is no cmake" in capsys.readouterr().err
 
 
+def test_a_platform_with_no_prebuilt_runtime_gets_a_native_one(source, monkeypatch):
+    def none(folder):
+        raise toolchain.NoPrebuilt("There is none.")
+
+    monkeypatch.setattr(toolchain, "_create_runtime", none)
+    Tools(LlamaCppSettings()).install(converter=False)
+    assert native.is_built() and Tools(LlamaCppSettings()).runtime == native.runtime()
+
+
 @pytest.mark.full
 def test_the_real_source_builds(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNECAST_TOOLS", str(tmp_path / "tools"))

@@ -37,6 +37,7 @@ def quickstart(model, folder):
     )
 
 
+@pytest.mark.full
 def test_the_quick_start_compares_two_settings_and_exports(model, tmp_path):
     rows, compared, report = shown(quickstart(model, tmp_path).execute())
     assert "<mark>wait" in rows and compared.count("<polyline") == 4 and "Passed." in report

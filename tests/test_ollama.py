@@ -109,6 +109,7 @@ def test_from_alone_loses_the_default_system_prompt_and_our_model_keeps_it_and_i
     )
 
 
+@pytest.mark.full
 def test_a_model_trained_on_tool_calls_calls_tools_in_ollama(job, create):
     tool = {
         "name": "fix",

@@ -213,13 +213,15 @@ def test_two_workers_with_their_own_folders_share_only_an_s3_store(model, tmp_pa
         ]
 
 
+@pytest.mark.full
 def test_after_really_installing_another_transformers_training_stays_cached(job):
     other = {"PYTHONPATH": str(programs.libraries("transformers==5.26.0"))}
     assert "→ 5.26.0" in tunecast("plan", job, env=other)["stages"][0]["reason"]
     assert ran(tunecast("run", job, "--no-prefect", env=other)) == ["tokenizer", "preflight"]
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_does_the_job(model, tmp_path, source):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     if source == "wheel":

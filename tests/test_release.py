@@ -28,6 +28,7 @@ def test_auto_gives_the_smallest_file_within_the_budget_judged_on_other_rows(job
         tunecast.run(job, ["export.quants=[auto]", "export.max_size=1kB"])
 
 
+@pytest.mark.full
 def test_a_type_that_needs_an_importance_matrix_gets_one_and_holds_no_path(tmp_path):
     wide = tiny.write_model(tmp_path / "wide", hidden_size=256, intermediate_size=256)
     result = tunecast.run(
@@ -43,6 +44,7 @@ def test_a_type_that_needs_an_importance_matrix_gets_one_and_holds_no_path(tmp_p
     )
 
 
+@pytest.mark.full
 def test_the_adapter_alone_is_exported_and_checked_on_its_base(job):
     result = tunecast.run(job, ["export.lora=true", "train.use_rslora=true", "train.max_steps=15"])
     assert headers.read(job.parent / "out" / "tiny-LoRA.gguf").get("adapter.type") == "lora"

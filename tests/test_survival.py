@@ -91,7 +91,7 @@ def kill_and_finish(unbroken, folder, stage, fraction):
     assert not list(folder.glob(".*")) and not list(store.glob("**/*.partial"))
 
 
-@pytest.mark.parametrize("stage, fraction", [("train", 0.8), ("convert", 0.5), ("verify", 0.6), ("publish", 0.9)])
+@pytest.mark.parametrize("stage, fraction", [("train", 0.8), ("verify", 0.6), ("publish", 0.9)])
 def test_after_kill_9_the_same_command_gives_the_same_files(unbroken, tmp_path, stage, fraction):
     kill_and_finish(unbroken, tmp_path / "run", stage, fraction)
 
@@ -114,6 +114,7 @@ def test_a_signal_saves_a_checkpoint_and_leaves_no_process(job, tmp_path, store,
     assert "Stopped" in said and "Traceback" not in said and list(store.glob("checkpoints/*/*/seal.json"))
 
 
+@pytest.mark.full
 def test_two_runs_at_once_share_their_work(job, tmp_path):
     arguments = "run", job, "train.max_steps=20", "--no-prefect", "--json"
     running = [

@@ -122,7 +122,9 @@ def test_templates_run_in_a_sandbox():
         template.render("{{ messages.__class__.__mro__[1].__subclasses__() }}", {}, CHAT)
 
 
-@pytest.mark.parametrize("chosen, ending", [(None, "<|endoftext|>"), ("chatml", "<|im_end|>")])
+@pytest.mark.parametrize(
+    "chosen, ending", [pytest.param(None, "<|endoftext|>", marks=pytest.mark.full), ("chatml", "<|im_end|>")]
+)
 def test_a_base_without_a_template_gets_one_and_learns_to_stop(tmp_path, chosen, ending):
     tiny.write_tokenizer(tmp_path / "base", None, ["<|endoftext|>"], "<|endoftext|>")
     config = tiny.write_config(

@@ -84,7 +84,7 @@ def edited(source, folder, change):
     return folder
 
 
-@pytest.mark.parametrize("generation", GENERATIONS)
+@pytest.mark.parametrize("generation", ["4.44", pytest.param("4.57", marks=pytest.mark.full), "5", "1.0"])
 def test_the_export_loads_with_equal_ids_in_every_library_generation(smollm, tmp_path, generation):
     for name in ("llama-spm", "qwen2"):
         vocabularies.write(tmp_path / name, name)
@@ -169,6 +169,7 @@ def test_f_auto_tokenizer_alters_the_source_but_not_the_export(smollm, tmp_path)
     assert transformers.AutoTokenizer.from_pretrained(pinned(smollm, tmp_path / "out")).encode(DIGITS) == DIGIT_IDS
 
 
+@pytest.mark.full
 def test_g_a_folder_saved_by_transformers_5_crashes_the_plain_converter_but_its_export_converts(
     smollm, tools, tmp_path
 ):
@@ -202,7 +203,7 @@ def test_h_added_tokens_are_trained_and_printed_with_tied_and_untied_heads(smoll
     assert "pre-tokenizer was not recognized" in plain_converter(tools, plain).stderr
 
 
-@pytest.mark.parametrize("name", ["smollm", "llama-spm", "llama-bpe"])
+@pytest.mark.parametrize("name", ["smollm", "llama-spm", pytest.param("llama-bpe", marks=pytest.mark.full)])
 def test_k_a_file_saved_by_tokenizers_1_exports_to_the_same_bytes(smollm, tmp_path, name):
     if name != "smollm":
         vocabularies.write(tmp_path / name, name)

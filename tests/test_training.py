@@ -253,6 +253,7 @@ def test_a_signal_saves_before_stopping(train, tmp_path, monkeypatch):
     assert [path.name for path in (tmp_path / "stopped" / "saved").glob("checkpoint*")] == ["checkpoint-4"]
 
 
+@pytest.mark.full
 def test_two_processes_give_the_adapter_of_one_at_the_same_effective_batch(job, store):
     def adapter(*overrides):
         result = tunecast.run(

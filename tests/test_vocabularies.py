@@ -55,7 +55,7 @@ def proven(folder, tools):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[full] * (name in ("gemma-4", "deepseek-llm"))) for name in FAMILIES]
+    "name", [pytest.param(name, marks=[full] * (name not in ("llama-bpe", "llama-spm", "phi-3"))) for name in FAMILIES]
 )
 def test_ids_alone_find_the_pre_tokenizer_and_hold_on_generated_text(tmp_path, tools, name):
     vocabularies.write(tmp_path, name)
@@ -93,6 +93,7 @@ def test_a_tiny_model_with_a_real_vocabulary_exports_with_the_expected_ids(tmp_p
     assert result.files[0].kl < 0.001
 
 
+@pytest.mark.full
 def test_an_extended_sentencepiece_vocabulary_with_nul_and_added_tokens(tmp_path, tools):
     added = {"add_tokens": ["Zorblax"], "add_special_tokens": ["<|sep|>"]}
     result, serving = exported(tmp_path, tools, "llama-spm", ["\0", "a\0\0", "龘", "龘龘"], tokenizer=added)

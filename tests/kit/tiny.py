@@ -69,7 +69,7 @@ def build(family="llama", vocab_size=512, eos=2, **changes):
     if family == "gpt2":
         del settings["num_key_value_heads"], settings["intermediate_size"]
     config = transformers.AutoConfig.for_model(
-        family, **settings | {"initializer_range": 0.05} | FAMILIES[family] | changes
+        family, **settings | {"initializer_range": 0.05} | FAMILIES.get(family, {}) | changes
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)

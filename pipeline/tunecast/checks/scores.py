@@ -28,6 +28,8 @@ class RowScore(BaseModel):
     """The model's shift from the base, multiplied by the adapter's."""
     effect: float = 0
     """The adapter's shift, squared."""
+    distance: float = 0
+    """The model's shift from the tuned one, squared."""
 
 
 def divergence(ours: Sequence[float], theirs: Sequence[float]) -> float:
@@ -58,6 +60,7 @@ def score(row: ReferenceRow, reading: Reading, stops: Sequence[int], decode: Cal
             b, q = max(b, p - MOST_SHIFT), max(q, p - MOST_SHIFT)
             found.along += math.exp(p) / mass * (p - b) * (q - b)
             found.effect += math.exp(p) / mass * (p - b) ** 2
+            found.distance += math.exp(p) / mass * (p - q) ** 2
     return found
 
 
@@ -102,15 +105,11 @@ def judge(rows: Sequence[RowScore], max_kl: float, against: str) -> Findings:
     # 1 for the tuned model, 0 for the base, 2 for an adapter applied twice. Rounding noise has no such direction.
     share, error = ratio([row.along for row in rows], [row.effect for row in rows])
     stated = f"it carries {share:.0%} of the adapter's effect on the base"
+    explained = (share - 1) ** 2 * sum(row.effect for row in rows) > 0.5 * sum(row.distance for row in rows)
     if abs(share - 1) <= 0.5:
         findings.add("adapter", None, stated)
-    elif abs(share - 1) > 3 * error and _stands_out(rows):
+    elif abs(share - 1) > 3 * error and explained:
         findings.add("adapter", f"{stated}, so it is {'more like the base' if share < 1 else 'over-scaled'}", "")
     else:
         findings.skip("adapter", "the adapter's effect is smaller than this file's rounding")
     return findings
-
-
-def _stands_out(rows: Sequence[RowScore]) -> bool:
-    """Whether the adapter's effect is large enough to explain the file's distance. KL is about half a squared shift."""
-    return sum(row.effect for row in rows) > 0.5 * sum(row.kl for row in rows) or (figures(rows).kl or 0) > 1

@@ -38,7 +38,9 @@ def differing(server: Server, texts: Iterable[str], expected: Ids, skip: int = 0
 
 
 def differing_plain(server: Server, chat: Chat, expected: Ids) -> list[str]:
-    texts = [text for text in plain_probes(chat) if text in expected]
+    # What a vocabulary cannot spell says nothing of the pre-tokenizer.
+    unknown = chat.definition.ids.get(chat.definition.graph["model"]["unk_token"])
+    texts = [text for text in plain_probes(chat) if text in expected and unknown not in expected[text]]
     return differing(server, texts, expected, skip=not chat.byte_level)
 
 
@@ -87,13 +89,16 @@ def check_probes(server: Server, chat: Chat, expected: Ids, advice: str) -> Find
         wrong and f"{len(wrong)} ordinary texts are split wrongly: {explain_plain(server, chat, wrong[0])}. {advice}"
     )
     odd = [] if wrong else differing(server, expected.keys() - set(plain_probes(chat)), expected)
-    findings.add("token ids", problem or None, f"equal on {len(expected) - len(odd)} of {len(expected)} probe texts")
+    unequal = set(differing(server, expected, expected))
+    findings.add(
+        "token ids", problem or None, f"equal on {len(expected) - len(unequal)} of {len(expected)} probe texts"
+    )
     if odd:
         example = explain(server, chat, min(odd))
         findings.warn(
             f"llama.cpp splits {len(odd)} unusual probe text(s) in its own way, which no export can mend: {example}."
         )
-    printed = {token: piece for text in expected.keys() - set(odd) for token, piece in server.pieces(text)}
+    printed = {token: piece for text in expected.keys() - unequal for token, piece in server.pieces(text)}
     misprinted = [
         f"token {token} prints as {piece!r}, not {chat.piece(token)!r}. {advice}"
         for token, piece in printed.items()

@@ -1,5 +1,6 @@
 """Says why a stage has to run, by comparing its inputs with those of the most similar earlier artifact."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +20,15 @@ def reason(inputs: dict[str, Any], earlier: Artifact | None) -> str:
     if earlier is None:
         return "not in the store yet"
     before = earlier.manifest.inputs
-    return "; ".join(_change(name, before.get(name), inputs.get(name)) for name in changed(before, inputs))
+    return "; ".join(
+        dict.fromkeys(_change(name, before.get(name), inputs.get(name)) for name in changed(before, inputs))
+    )
 
 
 def _change(name: str, before: Any, now: Any) -> str:
-    name = name.removeprefix("library.").removeprefix("settings.")
+    name = re.sub(r"^(library|settings|standard|serving|columns)\.", "", name)
+    if listed := re.match(r"(\w+)\.\d+\.", name):
+        return f"{listed[1]} files changed".removeprefix("entries ")
     shown = ["unset" if value is None else str(value) for value in (before, now)]
     if any(text.startswith("#") or len(text) > 48 for text in shown):
         return f"{name} changed"

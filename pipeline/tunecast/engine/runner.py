@@ -182,7 +182,7 @@ class Runner:
                 for part in contents(stage):
                     self._restore(part.origin)
                 entry.status = "failed"
-            self.wrap(entry.label if name == stage.kind else f"{entry.label} ({stage.kind})", work)
+            self.wrap(_title(stage, entry), work)
         except TunecastError as error:
             entry.reason = str(error).splitlines()[0] if entry.status == "failed" else "not reached"
             self.note(entry)
@@ -211,7 +211,7 @@ class Runner:
             for origin in {part.origin for part in contents(stage) if part.origin in self.used}:
                 if self.used[origin][0].scratch:
                     locks.enter_context(files.lock(self.store.home(origin), shared=True))
-            progress.say(f"{entry.label}: {entry.reason}")
+            progress.say(f"{_title(stage, entry)}: {entry.reason}")
             began = time.monotonic()
             try:
                 facts = self._execute(stage, entry.label)
@@ -258,3 +258,7 @@ class Runner:
             raise StageError(f"{label} failed. {type(error).__name__}: {error}\nLog: {log}") from error
         finally:
             progress.close_bars()
+
+
+def _title(stage: Stage, entry: StageResult) -> str:
+    return entry.label if entry.name == stage.kind else f"{entry.label} ({stage.kind})"

@@ -1,6 +1,7 @@
 """Decides which llama.cpp a run uses for what, and has it ready when it is needed."""
 
 import platform
+from pathlib import Path
 
 from tunecast import progress
 from tunecast.config.schema import LlamaCppSettings
@@ -10,6 +11,10 @@ from tunecast.llamacpp.toolchain import Runtime
 
 # Parameters times tokens from which the checks lose more time in the prebuilt x86 runtime than a build takes.
 WORTH_A_BUILD = 2e13
+
+
+def _no_prebuilt_note() -> Path:
+    return toolchain.prebuilt().folder.parent / f"none-for-{platform.system()}-{platform.machine()}"
 
 
 class Tools:
@@ -24,7 +29,8 @@ class Tools:
     def _pinned(self) -> Runtime:
         if self._settings.folder:
             return toolchain.own_runtime(self._settings.folder)
-        return native.runtime() if self._settings.runtime == "native" else toolchain.prebuilt()
+        lacking = self.may_build and _no_prebuilt_note().exists()
+        return native.runtime() if self._settings.runtime == "native" or lacking else toolchain.prebuilt()
 
     @property
     def may_build(self) -> bool:
@@ -41,8 +47,12 @@ class Tools:
             try:
                 toolchain.install_prebuilt()
             except toolchain.NoPrebuilt as error:
-                raise StageError(f"{error} Set llamacpp.runtime=native to build it here.") from error
-        elif not self._settings.folder and not native.is_built():
+                if not self.may_build:
+                    raise
+                progress.say(f"{error} It is built from source instead.")
+                _no_prebuilt_note().touch()
+                self.runtime = native.runtime()
+        if self.runtime == native.runtime() and not native.is_built():
             native.Build().finish()
         self._installed = True
 

@@ -29,6 +29,7 @@ def choose_precision(wanted: str, device: str, model_type: str = "") -> str:
 
 
 def free_memory(device: str) -> int:
+    torch.cuda.empty_cache()
     return int(torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available)
 
 

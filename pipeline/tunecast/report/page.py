@@ -11,7 +11,7 @@ from tunecast import progress
 from tunecast.report import plots, text
 from tunecast.results import Answers, Preview, Result
 
-ANSWERS_SHOWN = 12
+ANSWERS_SHOWN = 8
 
 
 class Html(str):

@@ -53,10 +53,20 @@ def checks(result: Result) -> str:
     return table(rows + [["not run", each.name, each.detail] for each in result.not_run])
 
 
+def example(result: Result) -> list[str]:
+    """One held-out row, with what the base and the last file say to it."""
+    quant = result.files[-1].quant
+    row = next((each for each in result.answers if {"base", quant} <= each.answers.keys()), None)
+    if row is None:
+        return []
+    said = {"Held-out row": row.prompt, "untuned base": row.answers["base"], quant: row.answers[quant]}
+    return [table([[name, " ".join(text.split())[:100]] for name, text in said.items()])]
+
+
 def summary(result: Result) -> str:
     parts = [stages(result) if result.stages else checks(result)] if result.stages or result.checks else []
     if any(file.kl is not None for file in result.files):
-        parts.append(table(figure_rows(result)))
+        parts += [table(figure_rows(result)), *example(result)]
     notes = [f"Warning: {warning}" for warning in result.warnings]
     notes += [f"Not run: {each.name} on {each.file}: {each.detail}." for each in result.not_run if result.stages]
     notes += [

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from tunecast.checks import metadata, prompts, readings, scores, soundness, token_ids
+from tunecast.checks import generation, metadata, prompts, readings, scores, soundness, token_ids
 from tunecast.checks.readings import Raw
 from tunecast.checks.record import Reference, ReferenceRow, greedy_limit, known_start
 from tunecast.checks.scores import RowScore
@@ -105,7 +105,7 @@ class Verify(Stage):
                 self._check_text(server, chat, header, reference, rows, findings)
             raws = self._read(server, rows, reference.stops)
             if self.model_config:
-                findings.extend(_check_generation(server, merged, raws, reference.stops))
+                findings.extend(generation.check(server, chat, merged, raws, reference.stops))
         for scored, against in ((measured.trained, rows), (measured.merged, merged)):
             pairs = zip(against, raws, strict=True)
             scored += [scores.score(row, raw.at(row.top_ids), reference.stops, chat.decode) for row, raw in pairs]
@@ -143,45 +143,6 @@ class Verify(Stage):
             return raw
 
         return readings.side_by_side(server, read, range(len(rows)), f"checking {self.quant}")
-
-
-def _check_generation(
-    server: Server, rows: Sequence[ReferenceRow], raws: Sequence[Raw], stops: Sequence[int]
-) -> Findings:
-    """Let the file write freely where the trained model's answer is known, and see that it ends in the same place."""
-    findings = Findings()
-    known = [
-        (row.example, row.example.answer_ids if row.trained.top == row.example.answer_ids else row.trained.greedy)
-        for row in rows
-    ]
-    ended = [(example, answer) for example, answer in known if answer and answer[-1] in stops]
-    asked = sorted(ended[:16], key=lambda each: len(each[1]))[:4] or [(rows[0].example, rows[0].trained.top[:8])]
-    replies = readings.side_by_side(
-        server, lambda each: server.complete(each[0].prompt_ids, len(each[1]) + 2), asked, "writing"
-    )
-    problem = None
-    for (_, answer), reply in zip(asked, replies, strict=True):
-        if not reply["tokens"] or (
-            not reply["content"] and len(reply["tokens"]) > 1 and reply["tokens"][: len(answer)] != answer
-        ):
-            problem = "it prints nothing"
-        elif reply["tokens"][: len(answer)] == answer and answer[-1] in stops and reply["stop_type"] != "eos":
-            problem = f"it writes the trained model's answer and then runs on: {reply['content'][-80:]!r}"
-    stopping = [raw.top[-1] in stops for row, raw in zip(rows, raws, strict=True) if _surely_stops(row, stops)]
-    if len(stopping) >= 4 and sum(stopping) < len(stopping) / 2:
-        problem = (
-            problem or f"it stops at only {sum(stopping)} of the {len(stopping)} places where the trained model does"
-        )
-    findings.add(
-        "generation",
-        problem,
-        f"it writes text, and stops at {sum(stopping)} of {len(stopping)} places where the trained model surely does",
-    )
-    return findings
-
-
-def _surely_stops(row: ReferenceRow, stops: Sequence[int]) -> bool:
-    return row.trained.top[-1] in stops and row.trained.log_probabilities[-1][0] > -0.2
 
 
 @dataclass(frozen=True)
