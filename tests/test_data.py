@@ -203,7 +203,7 @@ def test_rows_that_are_left_out_are_named_by_file_and_line(table):
         ("a.json", "[" * 100_000, "nested over 32"),
         ("a.jsonl", '{"a": "' + "x" * 2_000_000 + '"}', "line 1: the row is over 1,000,000"),
         ("a.json", '[{"Question text": "x", "answer": "y"},', "cut short"),
-        ("a.jsonl.gz", gzip.compress(b'{"Question text": "x", "answer": "y"}\n' * 99)[:-9], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(b'{"Question text": "x", "answer": "y"}\n' * 99, mtime=0)[:-9], "cannot be read"),
         ("a.xlsx", "text", "cannot be read"),
         ("a.parquet", "text", "cannot be read"),
         ("a.docx", "text", "must end in"),

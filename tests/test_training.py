@@ -83,7 +83,7 @@ def test_the_fast_path_has_the_plain_paths_loss_and_gradients(family, monkeypatc
         if family == "mistral"
         else {}
     )
-    assert_fast_equals_plain(adapted(tiny.build(family, **changes)), rows((9, 12, 12, 40, 300, 700)))
+    assert_fast_equals_plain(adapted(tiny.build(family, **changes)), [*rows((9, 12, 12, 40, 300, 700)), *rows((30,))])
 
 
 @pytest.mark.parametrize(
@@ -101,6 +101,7 @@ def test_the_fast_path_is_exact_for_each_kind_of_adapter(recipe):
 
 def test_the_shared_opening_and_no_padding_are_computed():
     assert flat.flatten(rows((9, 12, 40)), "cpu").ids.shape[1] == 6 + 2 + 5 + 33
+    assert flat.flatten([*rows((9, 12, 40)), rows((9,))[0]], "cpu").ids.shape[1] == 6 + 2 + 5 + 33
 
 
 @pytest.mark.parametrize(

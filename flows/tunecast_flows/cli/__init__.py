@@ -1,6 +1,7 @@
 """The `tunecast` command. Exit status: 0 done, 1 a stage or check failed, 2 bad input."""
 
 import contextlib
+import io
 import json
 import signal
 import sys
@@ -15,6 +16,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     argv = sys.argv[1:] if argv is None else argv
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     reply: dict[str, Any] = {"ok": True, "error": None, "exit_status": 0, "stages": [], "checks": [], "files": []}
     shown = ""
     try:

@@ -62,7 +62,8 @@ def _read(file: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
     except yaml.YAMLError as error:
-        raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())[:400]}") from error
+        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise InputError(f"{file} is not valid YAML: {cause[:400]}") from error
     if not isinstance(settings, dict):
         raise InputError(f"{file} must hold settings such as `model:` and `data:`. `tunecast init DATA` writes them.")
     return settings

@@ -68,6 +68,7 @@ class Walk:
                         "are also held out in data.eval, which flatters the figures", f"{row.file} line {line}"
                     )
                 yield row
+        progress.close_bars()
         if not kept:
             names = ", ".join(source.label for source in sources[:3])
             count = self.dropped_count - dropped_before

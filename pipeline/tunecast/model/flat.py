@@ -1,4 +1,4 @@
-"""Runs a batch as one flat sequence: no padding, the rows' shared opening computed once, attention row by row."""
+"""Runs a batch as one flat sequence: no padding, openings that rows share computed once, attention row by row."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -31,23 +31,34 @@ class Batch:
     labels: torch.Tensor
 
 
+def _lay_out(inputs: list[list[int]], share: bool) -> tuple[list[int], list[int], dict[int, list[int]]]:
+    """The flat ids and positions, and each row's places among them, longest row first."""
+    ids: list[int] = []
+    positions: list[int] = []
+    where: dict[int, list[int]] = {}
+    after: dict[tuple[int, int], int] = {}
+    for index in sorted(range(len(inputs)), key=lambda index: -len(inputs[index])):
+        place, where[index] = -1, []
+        for position, token in enumerate(inputs[index]):
+            place = after.setdefault((place, token), len(ids)) if share else len(ids)
+            if place == len(ids):
+                ids.append(token)
+                positions.append(position)
+            where[index].append(place)
+    return ids, positions, where
+
+
 def flatten(rows: Sequence[Tokens], device: Any, share: bool = True) -> Batch:
     """`share` must be off under dropout, which would otherwise drop the same values for every row."""
     # A row's last token predicts nothing.
     inputs = [row.ids[:-1] for row in rows]
-    shared = 0
-    while share and len(rows) > 1 and all(len(ids) > shared + 1 and ids[shared] == inputs[0][shared] for ids in inputs):
-        shared += 1
+    ids, positions, where = _lay_out(inputs, share)
     # Sharing makes attention gather its rows, which pays only if it spares a fair part of the tokens.
-    shared *= shared * (len(rows) - 1) * 50 > sum(map(len, inputs))
-    ids, positions = inputs[0][:shared], list(range(shared))
-    where: dict[int, list[int]] = {}
+    if not (shared := len(ids) < 0.98 * sum(map(len, inputs))):
+        ids, positions, where = _lay_out(inputs, share=False)
     grouped: list[list[int]] = []
-    for index in sorted(range(len(rows)), key=lambda index: -len(inputs[index])):
+    for index in where:
         length = len(inputs[index])
-        where[index] = [*range(shared), *range(len(ids), len(ids) + length - shared)]
-        ids += inputs[index][shared:]
-        positions += range(shared, length)
         if grouped and (longest := len(inputs[grouped[-1][0]])) ** 2 - length**2 < _SPARE_AREA and longest <= 256:
             grouped[-1].append(index)
         else:

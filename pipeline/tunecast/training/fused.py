@@ -104,6 +104,9 @@ def fuse(model: Any) -> None:
         kind = type(module).__name__
         if _is_plain(module):
             module.forward = functools.partial(_by_token, _Linear, module, [module])
+            if (weight := module.base_layer.weight).is_cpu and weight.dtype == torch.float32:
+                # MKL's forward product is faster on a weight that is laid out column by column.
+                weight.data = weight.data.T.contiguous().T
         elif kind in _GATED_MLPS and module.config.hidden_act == "silu":
             if all(map(_is_plain, layers := [module.gate_proj, module.up_proj, module.down_proj])):
                 module.forward = functools.partial(_by_token, _GatedMlp, module, layers)

@@ -45,6 +45,10 @@ class Trainer(trl.SFTTrainer):
     def get_train_dataloader(self) -> Any:
         return torch.utils.data.DataLoader([{"step": step} for step in range(self.schedule.steps)], batch_size=1)
 
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        """Counting them walks over every parameter in every step."""
+        return 0
+
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         step = int(inputs["step"])
         rows = [self.samples[index] for index in self.schedule.samples(step)]
