@@ -52,7 +52,7 @@ class Trainer(trl.SFTTrainer):
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         step = int(inputs["step"])
         rows = [self.samples[index] for index in self.schedule.samples(step)]
-        if not model.training:
+        if not self.inner.training:
             model.train()
         while True:
             try:

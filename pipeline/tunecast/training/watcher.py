@@ -29,8 +29,16 @@ class Watcher(transformers.TrainerCallback):
         if state.is_world_process_zero:
             progress.update("training", state.global_step, state.max_steps, "step")
 
+    def _loss_scale(self) -> float:
+        scaler = self.trainer.accelerator.scaler
+        return scaler.get_scale() if scaler else 1
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._scale = self._loss_scale()
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.facts["skipped_steps"] += bool(self.trainer.accelerator.optimizer_step_was_skipped)
+        # accelerate does not notice when a fused optimizer skips a step, but the loss scale drops.
+        self.facts["skipped_steps"] += self._loss_scale() < self._scale
         last = state.global_step >= state.max_steps
         if self.held_out and self.eval_steps and (last or state.global_step % self.eval_steps == 0):
             self.trainer.log({"eval_loss": self.trainer.held_out_loss(self.held_out)})
