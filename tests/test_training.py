@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import tunecast
 from tunecast.config.schema import Machine, Recipe
+from tunecast.data import packed as packed_rows
 from tunecast.data.packed import Tokens
 from tunecast.model import flat, hardware, loading, nf4
 from tunecast.model.base import Base
@@ -149,8 +150,11 @@ def test_precision_follows_compute_capability(monkeypatch, capability, family, c
 
 
 @pytest.fixture
-def train(finished, model, tmp_path):
-    samples = next(finished.glob("store/artifacts/data/*/files/train"))
+def train(model, tmp_path):
+    """It needs no toolchain, so that the GPU tests run with no network."""
+    with packed_rows.writer(samples := tmp_path / "samples") as append:
+        for sample in tunecast.preview(tiny.write_config(tmp_path, model), rows=154).samples:
+            append(sample.ids, [label >= 0 for label in sample.labels])
 
     def run(name, *callbacks, machine=None, **recipe):
         recipe = Recipe(
