@@ -243,10 +243,10 @@ def test_a_nan_loss_stops_the_run_with_its_cause(train):
 
 def test_fp16_scales_the_loss_and_reports_skipped_steps(train, tmp_path, monkeypatch):
     scaler = torch.amp.GradScaler
-    monkeypatch.setattr(torch.amp, "GradScaler", lambda device: scaler(device, init_scale=2.0**26))
-    train("half", precision="fp16")
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda device: scaler(device, init_scale=2.0**20))
+    train("half", precision="fp16", max_steps=30)
     facts = files.read_json(tmp_path / "half" / "training.json")
-    assert 0 < facts["skipped_steps"] < 14 and facts["loss"][-1][1] < facts["loss"][0][1]
+    assert 0 < facts["skipped_steps"] < 14 and facts["loss"][-1][1] < 0.8 * facts["loss"][0][1]
 
 
 def test_a_signal_saves_before_stopping(train, tmp_path, monkeypatch):

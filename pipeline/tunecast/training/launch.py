@@ -49,7 +49,7 @@ def _relay(process: subprocess.Popen[bytes], note: Path) -> None:
 
 
 def _die_with(parent: int) -> None:
-    """torchrun gives each process a session of its own, out of reach of the group's kill."""
+    """torchrun puts each process in a process group of its own, which a kill of ours does not reach."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os.kill(os.getpid(), signal.SIGKILL)
