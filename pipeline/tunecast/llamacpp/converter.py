@@ -57,7 +57,9 @@ def _run(converter: Converter, arguments: Sequence[object], log: Path) -> list[s
         if found := _PERCENT.search(line):
             progress.update("converting", int(found[1]), 100, "%")
 
-    env = {key: value for key, value in os.environ.items() if key not in ("NO_LOCAL_GGUF", "HF_TOKEN")}
+    # Its libraries are unpacked without bytecode, and compiling them at every start would take seconds.
+    unwanted = ("NO_LOCAL_GGUF", "HF_TOKEN", "PYTHONDONTWRITEBYTECODE")
+    env = {key: value for key, value in os.environ.items() if key not in unwanted}
     env |= {"PYTHONPATH": f"{converter.libraries}{os.pathsep}{converter.folder}", "HF_HUB_OFFLINE": "1"}
     env |= {"USE_TF": "0", "USE_FLAX": "0", "USE_TORCH": "0"}
     return processes.run("llama.cpp's converter", [sys.executable, "-P", *arguments], log, env, show)

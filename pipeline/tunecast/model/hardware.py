@@ -33,9 +33,14 @@ def free_memory(device: str) -> int:
     return int(torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available)
 
 
-def reuse_freed_memory() -> None:
-    """glibc gives large blocks back at once, and faulting them in again for each tensor is slow."""
+def reuse_freed_memory(any_size: bool = False) -> None:
+    """glibc gives large blocks back at once, and faulting them in again for each tensor is slow.
+
+    `any_size` keeps blocks of over 32 MB too, which suits work that holds only a few at a time.
+    """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold, most_mappings = -1, -3, -4
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
+        if any_size:
+            ctypes.CDLL(None).mallopt(most_mappings, 0)

@@ -5,6 +5,7 @@ import math
 import pickle
 import re
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ DTYPES = {
     "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
 SHARD_BYTES = 5_000_000_000
+OVERLAP_BYTES = 150_000_000
+"""A tensor up to this size is made while the one before it is still being written."""
 EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(w[123]|gate_proj|up_proj|down_proj)\.weight")
 EXPERT_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _PART_OF_4BIT = re.compile(r"\.(absmax|quant_map|nested_absmax|nested_quant_map|quant_state\.bitsandbytes__\w+)$")
@@ -130,10 +133,16 @@ def write_model(
             homes[name] = file_name
         encoded = json.dumps(header).encode()
         encoded += b" " * (-len(encoded) % 8)
-        with (folder / file_name).open("wb") as file:
-            file.write(len(encoded).to_bytes(8, "little") + encoded)
+        with (folder / file_name).open("wb") as file, ThreadPoolExecutor(1) as writer:
+            writing = writer.submit(file.write, len(encoded).to_bytes(8, "little") + encoded)
             for name in names:
-                file.write(_bytes(make(name)))
+                if sizes[name] > OVERLAP_BYTES:
+                    writing.result()
+                made = _bytes(make(name))
+                writing.result()
+                writing = writer.submit(file.write, made)
+                del made
+            writing.result()
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 

@@ -33,7 +33,7 @@ class Merge(Stage):
 
         from tunecast.model import hardware, merging
 
-        hardware.reuse_freed_memory()
+        hardware.reuse_freed_memory(any_size=True)
         layout = Layout.model_validate_json(self.layout.path.read_bytes())
         source = self.model_config.path
         # fp16 keeps three more bits of the adapter's change than bf16. Gemma 3's activations do not fit in it.
