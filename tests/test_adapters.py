@@ -160,7 +160,7 @@ def test_our_own_published_adapter_exports_again_to_the_same_tensors(finished, g
     assert ggufs.tensor_bytes(result.files[0].path) == ggufs.tensor_bytes(gguf)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gemma3"])
 def test_reading_layer_by_layer_gives_the_whole_models_scores(tmp_path, family):
     from tunecast.data.packed import Tokens
 
@@ -178,6 +178,24 @@ def test_reading_layer_by_layer_gives_the_whole_models_scores(tmp_path, family):
         for name, value in by_layer.named_parameters()
         if ".1." in name and "lora" not in name
     )
+
+
+def test_a_reference_that_overflows_in_fp16_is_taken_again_in_float32(tmp_path, monkeypatch):
+    from tunecast.data.encode import Example
+    from tunecast.model import recording
+
+    model = tiny.build()
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e7
+    model.save_pretrained(tmp_path / "base")
+
+    def record(*ways):
+        monkeypatch.setattr(recording, "_ways", lambda *_: [("cpu", precision) for precision in ways])
+        recorder = recording.Recorder(Base(Content("", tmp_path / "base"), "16bit"), None, 512, "cpu", [2], 8)
+        return recorder.record([Example(prompt="", prompt_ids=[5, 6], answer_ids=[7, 2])], [], [], 60)
+
+    with pytest.raises(tunecast.StageError, match="gives NaN"):
+        record("fp16")
+    assert record("fp16", "fp32") == record("fp32")
 
 
 def test_a_model_larger_than_memory_is_checked_within_its_time_budget(job, monkeypatch):

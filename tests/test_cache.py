@@ -7,6 +7,7 @@ import pytest
 from kit import tiny
 
 import tunecast
+from tunecast.config.schema import TrainSettings
 from tunecast.engine import stage
 from tunecast.llamacpp import header as headers
 from tunecast.stages.convert import Convert
@@ -44,6 +45,35 @@ def test_a_second_run_executes_nothing_even_from_another_folder(job, executed):
         "verify F16", "publish",
     ]  # fmt: skip
     assert set(statuses(result).values()) == {"cached"}
+
+
+def test_settings_that_train_the_same_adapter_do_not_train_again(job, model, executed):
+    base = shutil.copytree(model, job.parent / "base")
+    (base / "try_it.py").write_text("print('hello')")
+    same = ["train.batch_size=4", "train.gradient_accumulation_steps=4", f"model={base}"]
+    tunecast.run(job, same, until="reference")
+    assert not TRAINING & set(executed)
+    assert statuses(tunecast.plan(job, ["train.gradient_accumulation_steps=4"]))["train"] == "pending"
+    for one, other in (
+        ({}, {"epochs": 1}),
+        ({"max_steps": 5}, {"max_steps": 5, "epochs": 2}),
+        ({"warmup_steps": 0}, {"warmup_steps": 0, "warmup_ratio": 0.5}),
+        ({"base": "16bit"}, {"base": "16bit", "double_quant": True}),
+        ({"target_modules": ["q_proj", "v_proj"]}, {"target_modules": ["v_proj", "q_proj"]}),
+    ):
+        assert TrainSettings(**one).recipe() == TrainSettings(**other).recipe()
+
+
+def test_export_does_not_pair_an_edited_template_with_the_old_adapter(job):
+    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    (template := job.parent / "mine.jinja").write_text(
+        turns + "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    overrides = [f"tokenizer.chat_template={template}", "train.max_steps=2"]
+    tunecast.run(job, overrides, until="train")
+    template.write_text("Be brief." + template.read_text())
+    with pytest.raises(tunecast.InputError, match="no adapter"):
+        tunecast.export(job, overrides)
 
 
 def test_a_new_quant_runs_nothing_before_quantize(job, executed):

@@ -182,3 +182,31 @@ def test_rounding_noise_that_drowns_the_adapter_is_reported_as_not_run():
 def test_kl_equals_its_definition_and_is_never_negative():
     p, q = numpy.array([0.6, 0.3, 0.1]), numpy.array([0.7, 0.29, 0.01])
     assert scores.divergence(numpy.log(p[:2]), numpy.log(q[:2])) == pytest.approx((p * numpy.log(p / q)).sum())
+
+
+def test_a_server_that_runs_out_of_memory_is_no_verdict_on_the_file(job, executed, monkeypatch):
+    from tunecast import processes
+
+    with monkeypatch.context() as patch:
+        # The real server, with a key-value cache that no machine has room for.
+        huge = ["-c", 2**30, "--override-kv", f"llama.context_length=int:{2**30}"]
+        limited = ["sh", "-c", 'ulimit -v 8000000; exec "$@"', "sh"]
+        patch.setattr(
+            processes,
+            "child",
+            lambda command, *rest, real=processes.child: real([*limited, *command, *huge], *rest),
+        )
+        with pytest.raises(tunecast.StageError, match="ran out of memory"):
+            tunecast.run(job, ["name=other"])
+    assert tunecast.run(job, ["name=other"]).ok and executed.count("verify") == 2
+
+
+def test_a_server_that_is_killed_while_answering_is_no_verdict_on_the_file(gguf, tools, tmp_path):
+    import psutil
+
+    from tunecast.llamacpp.server import serve
+
+    with serve(tools.runtime, gguf, tmp_path / "log") as server:
+        next(each for each in psutil.Process().children() if str(server.port) in each.cmdline()).kill()
+        with pytest.raises(tunecast.StageError, match="was killed"):
+            server.tokenize("a")

@@ -1,6 +1,8 @@
 """The fast paths equal the plain ones, and training is never lost."""
 
+import contextlib
 import dataclasses
+import functools
 import random
 import shutil
 
@@ -98,6 +100,42 @@ def test_the_fast_path_has_the_plain_paths_loss_and_gradients(family, monkeypatc
 )
 def test_the_fast_path_is_exact_for_each_kind_of_adapter(recipe):
     assert_fast_equals_plain(adapted(tiny.build(), **recipe), rows((20, 21, 300), opening=0))
+
+
+def test_packed_nf4_layers_are_fused_with_bitsandbytes_own_loss_and_gradients(model):
+    packed = adapted(loading.load(Base(Content("", model), "nf4", True), 512, "cpu", torch.float32, packed=True))
+    assert_fast_equals_plain(packed, rows(), tolerance=1e-3)
+    mlp = packed.get_base_model().model.layers[0].mlp
+    assert "forward" in vars(mlp) and isinstance(mlp.up_proj.base_layer, bitsandbytes.nn.Linear4bit)
+
+
+def test_in_bf16_the_fast_path_is_as_near_to_float32_as_the_plain_path(model):
+    def measure(dtype, fast):
+        tuned = adapted(loading.load(Base(Content("", model), "nf4"), 512, "cpu", dtype))
+        inner, batch = tuned.get_base_model(), rows((9, 12, 40))
+        if fast:
+            fused.fuse(tuned)
+
+        @torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16)
+        def compute():
+            return loss.flat_loss(inner, batch, share=True) if fast else hugging_face_loss(tuned, batch)
+
+        with flat.attention_by_row(inner) if fast else contextlib.nullcontext():
+            return torch.cat([grad.flatten() for grad in gradients(tuned, compute)[1].values()])
+
+    exact = measure(torch.float32, False)
+    plain, fast = ((measure(torch.bfloat16, way) - exact).norm() / exact.norm() for way in (False, True))
+    assert fast < 1.5 * plain < 0.1
+
+
+def test_a_sharded_head_is_called_once_however_many_tokens_a_process_has(monkeypatch):
+    monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 1)
+    inner, batch, calls = adapted(tiny.build()).get_base_model(), rows((700, 701)), []
+    with flat.attention_by_row(inner):
+        chunked = loss.flat_loss(inner, batch, share=True)
+        inner.lm_head.register_forward_hook(lambda *_: calls.append(1))
+        (whole := loss.flat_loss(inner, batch, share=True, sharded=True)).backward()
+    assert calls == [1] and whole.item() == pytest.approx(chunked.item(), rel=1e-5)
 
 
 def test_the_shared_opening_and_no_padding_are_computed():
@@ -226,7 +264,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_result(train
     whole, sizes, real = train("whole", max_steps=3), [], loss.flat_loss
     assert distance(train("accumulated", max_steps=3, batch_size=4, gradient_accumulation_steps=4), whole) < 1e-3
 
-    def cramped(model, batch, share):
+    def cramped(model, batch, share, sharded):
         sizes.extend([len(batch)] * model.training)
         if len(batch) > 4 and model.training:
             raise torch.OutOfMemoryError
@@ -234,6 +272,29 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_result(train
 
     monkeypatch.setattr(loss, "flat_loss", cramped)
     assert distance(train("cramped", max_steps=3), whole) < 1e-3 and sizes[:4] == [16, 8, 4, 4]
+
+
+def test_running_out_of_memory_on_the_held_out_rows_costs_only_that_figure(train, tmp_path, monkeypatch):
+    def cramped(model, batch, share, sharded, real=loss.flat_loss):
+        if not model.training:
+            raise torch.OutOfMemoryError
+        return real(model, batch, share)
+
+    monkeypatch.setattr(loss, "flat_loss", cramped)
+    assert train("cramped", max_steps=3).exists()
+    assert files.read_json(tmp_path / "cramped" / "training.json")["eval_loss"] == []
+
+
+def test_the_adapter_stays_in_float32_on_a_packed_base_in_bf16(train, monkeypatch):
+    monkeypatch.setattr(loading, "load", functools.partial(loading.load, packed=True))
+    saved = load_file(train("packed", precision="bf16", max_steps=2, machine={"eval_steps": 0}))
+    assert not any(torch.equal(value, value.bfloat16().to(value.dtype)) for value in saved.values())
+
+
+def test_a_run_begun_in_fp16_resumes_in_another_precision(train):
+    with pytest.raises(KeyboardInterrupt):
+        train("moved", Dies(2), precision="fp16", max_steps=4)
+    assert train("moved", watching := Dies(-1), max_steps=4).exists() and watching.seen == [2, 3]
 
 
 def test_a_nan_loss_stops_the_run_with_its_cause(train):

@@ -16,6 +16,8 @@ SIZES |= {"num_key_value_heads": 1, "max_position_embeddings": 1024}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 16}
+VISION = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION |= {"image_size": 28, "patch_size": 14, "vision_use_head": False}
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE},
     "mistral": {"sliding_window": None},
@@ -23,6 +25,7 @@ FAMILIES = {
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
     "gemma2": GEMMA,
     "gemma3_text": GEMMA | {"num_hidden_layers": 6},
+    "gemma3": GEMMA | {"num_hidden_layers": 6},
     "phi3": {"original_max_position_embeddings": 1024},
     "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -68,9 +71,11 @@ def build(family="llama", vocab_size=512, eos=2, **changes):
     settings = SIZES | {"vocab_size": vocab_size, "bos_token_id": 0, "eos_token_id": eos, "pad_token_id": None}
     if family == "gpt2":
         del settings["num_key_value_heads"], settings["intermediate_size"]
-    config = transformers.AutoConfig.for_model(
-        family, **settings | {"initializer_range": 0.05} | FAMILIES.get(family, {}) | changes
-    )
+    settings |= {"initializer_range": 0.05} | FAMILIES.get(family, {}) | changes
+    if family == "gemma3":
+        # From 4B up, Gemma 3's checkpoints hold a vision tower too.
+        settings = {"text_config": settings, "vision_config": VISION, "mm_tokens_per_image": 4}
+    config = transformers.AutoConfig.for_model(family, **settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     # A frozen head must be able to single out a token.

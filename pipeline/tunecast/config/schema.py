@@ -157,7 +157,19 @@ class TrainSettings(Recipe, Machine):
         return self
 
     def recipe(self) -> Recipe:
-        return Recipe(**self.model_dump(include=set(Recipe.model_fields)))
+        """Settings that train the same adapter give the same recipe, whose `batch_size` is the effective one."""
+        return Recipe.model_validate(
+            self.model_dump(include=set(Recipe.model_fields))
+            | {
+                "batch_size": self.batch_size * self.gradient_accumulation_steps,
+                "gradient_accumulation_steps": 1,
+                "epochs": None if self.max_steps else self.epochs or 1,
+                "warmup_ratio": self.warmup_ratio if self.warmup_steps is None else 0,
+                "double_quant": self.double_quant and self.base == "nf4",
+                "target_modules": sorted(set(self.target_modules)),
+                "modules_to_save": sorted(set(self.modules_to_save)),
+            }
+        )
 
     def machine(self) -> Machine:
         return Machine(**self.model_dump(include=set(Machine.model_fields)))

@@ -46,14 +46,8 @@ class Runner:
     """Whether heavy stages get a child process."""
 
     def __init__(self, store: Store, mode: Mode, may_train: bool, redo: str | None, until: str | None, wrap: Wrap):
-        self.store, self.mode, self.may_train, self.redo, self.until, self.wrap = (
-            store,
-            mode,
-            may_train,
-            redo,
-            until,
-            wrap,
-        )
+        self.store, self.mode, self.may_train = store, mode, may_train
+        self.redo, self.until, self.wrap = redo, until, wrap
         self.adopted: list[str] = []
         self.result = Result()
         self.used: dict[str, tuple[Stage, str, str | None]] = {}
@@ -229,7 +223,7 @@ class Runner:
     def _execute(self, stage: Stage, label: str) -> Facts:
         log = self.store.log(stage.id)
         log.write_text("")
-        if self._worker and stage.worker not in (None, self._worker.name) or stage.scratch and not stage.worker:
+        if self._worker and stage.worker != self._worker.name and not stage.light:
             self.close()
         target = self.store.payload(stage.id, stage.scratch)
         if stage.scratch:

@@ -28,6 +28,8 @@ class Stage:
     """The libraries whose versions are part of the key."""
     worker: ClassVar[str | None] = None
     """Stages that follow each other with the same name here share one child process, and so its imports."""
+    light: ClassVar[bool] = False
+    """Whether it can run beside an idle worker. Any other stage gets the worker's memory first."""
 
     def run(self, out: Path, log: Path) -> Facts:
         """Write the artifact's files into `out`, and return small facts for its manifest."""

@@ -7,14 +7,11 @@ from typing import Literal
 from tunecast.config.schema import Config
 from tunecast.errors import InputError
 from tunecast.sources import models
-from tunecast.sources.models import CONFIG_FILES, TOKENIZER_FILES, ModelSource
+from tunecast.sources.models import CONFIG_FILES, TOKENIZER_FILES, TRAINED_ON, ModelSource
 from tunecast.stages.tokenizer import ExportTokenizer
 from tunecast.store.artifacts import Store
 from tunecast.store.content import Content
 from tunecast.tokenizer import template_edits
-
-TRAINED_ON = "tunecast.json"
-"""Beside a published adapter: the form of the base that it was trained on."""
 
 
 @dataclass

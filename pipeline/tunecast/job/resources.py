@@ -48,9 +48,8 @@ def check_memory(config: Config, sizes: Facts, gpus: Sequence[int] | None = None
     gpus = (_gpu_memory() if gpus is None else gpus) if settings.device != "cpu" else []
     if gpus:
         packed = parameters - sizes["unrounded"] if settings.base == "nf4" else 0
-        need = (packed * 0.57 + (parameters - packed) * 2) / (
-            settings.processes * settings.nodes if settings.fsdp else 1
-        )
+        shards = settings.processes * settings.nodes if settings.fsdp else 1
+        need = (packed * 0.57 + (parameters - packed) * (4 if settings.precision == "fp32" else 2)) / shards
         have, where = max(gpus), "GPU memory"
         fix = "Use train.base=nf4, a smaller model, or train.fsdp over several GPUs."
     else:

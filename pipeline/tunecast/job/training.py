@@ -12,7 +12,7 @@ from tunecast.engine import reasons
 from tunecast.engine.runner import Runner
 from tunecast.errors import CheckError, InputError
 from tunecast.job import resources
-from tunecast.job.origin import Origin
+from tunecast.job.origin import Origin, read_template
 from tunecast.llamacpp import native
 from tunecast.llamacpp.tools import Tools
 from tunecast.model.base import Base
@@ -149,6 +149,7 @@ class Training:
             rows=tokenizer.facts.get("rows", 0),
             new_tokens=tokenizer.part("new_tokens.json"),
             settings=self.config.train.recipe(),
+            micro_batch=self.config.train.batch_size,
             machine=self.config.train.machine(),
             name=self.config.name,
             tokenizer=tokenizer.part("tokenizer"),
@@ -184,6 +185,9 @@ class Training:
         adapter = self.run.step(stage)
         if not self.run.planning:
             files.remove(stage.checkpoints / adapter.manifest.key)
+        if adapter.facts.get("device") == "cuda":
+            # Liger patches transformers for the whole process, and the reference may have to run on the CPU.
+            self.run.close()
         return adapter
 
     def samples(self, architecture: Artifact, data: Artifact | None) -> int:
@@ -237,9 +241,8 @@ class Training:
         config, data = self.config, self.config.data
         sources = [[Path(each.path.partition("?")[0]).name, each.config, each.split, each.sheet] for each in data.train]
         columns = [data.system, data.prompt, data.response, data.text, bool(data.eval) or data.holdout]
-        tokenizer = config.tokenizer.model_copy(
-            update={"chat_template": Path(config.tokenizer.chat_template or "").name}
-        )
+        template = read_template(config.tokenizer.chat_template, "tokenizer.chat_template")
+        tokenizer = config.tokenizer.model_copy(update={"chat_template": template})
         return digest([sources, columns, config.train.max_length, describe(config.train.recipe()), describe(tokenizer)])
 
     def _record(self) -> records.RunRecord | None:

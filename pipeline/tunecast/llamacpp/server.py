@@ -6,9 +6,10 @@ import json
 import os
 import re
 import secrets
+import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,14 @@ from tunecast import processes
 from tunecast.errors import CheckError, StageError
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.header import Header, Tensor
-from tunecast.llamacpp.toolchain import Runtime, has_nvidia
+from tunecast.llamacpp.toolchain import Runtime
 from tunecast.llamacpp.vocabulary import TOKENS
 
 SECONDS_TO_LOAD = 1800
 MOST_SLOTS = 64
 CACHE_TOKENS = 8192
 """The size of the key-value cache, shared out among slots, so that memory does not depend on the rows."""
+_NO_MEMORY = re.compile(r"out of memory|(failed|unable) to allocate|bad_alloc", re.IGNORECASE)
 _MARKER = re.compile(r"^\W?[<\[〈].+[>\]〉\[]$")
 
 
@@ -34,6 +36,7 @@ class Server:
     def __init__(self, port: int, key: str, slots: int) -> None:
         self.port, self.key, self.slots = port, key, slots
         self._forceable: dict[int, bool] = {}
+        self.when_lost: Callable[[], object] = lambda: None
 
     @contextlib.contextmanager
     def _request(self, path: str, body: Any) -> Iterator[http.client.HTTPResponse]:
@@ -51,6 +54,7 @@ class Server:
             with self._request(path, body) as response:
                 return json.loads(response.read().decode(errors="replace"))
         except (OSError, http.client.HTTPException) as error:
+            self.when_lost()
             raise Refused(f"llama-server stopped while answering {path}") from error
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
@@ -127,10 +131,12 @@ def serve(
     )
     command = [runtime.program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", server.port]
     command += ["-c", context * server.slots, "-np", server.slots, "--threads-http", server.slots + 2]
-    command += ["--jinja", "--no-webui", "--no-warmup", "--offline", "--cache-ram", 0, "--fit", "off", *options]
+    command += ["--jinja", "--no-webui", "--no-warmup", "--offline", "--cache-ram", 0, *options]
+    # Fitting leaves on the CPU the layers that a GPU has no room for.
+    command += ["--fit", "on" if runtime.uses_gpu() else "off"]
     # With one cache for all slots, their tokens go through the weights together, which is what reaches BLAS.
     # The prebuilt x86 runtime has no instructions for 16-bit floats, so on a CPU the cache is kept in 32 bits.
-    command += ["--kv-unified", *([] if has_nvidia() else ["-ctk", "f32", "-ctv", "f32"])]
+    command += ["--kv-unified", *([] if runtime.uses_gpu() else ["-ctk", "f32", "-ctv", "f32"])]
     env = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_")}
     with log.open("a") as output:
         start = output.tell()
@@ -138,14 +144,23 @@ def serve(
             deadline = time.monotonic() + SECONDS_TO_LOAD
             while not _ready(server):
                 if process.poll() is not None:
-                    said = processes.last_words(log.read_bytes()[start:].decode(errors="replace").splitlines())
-                    if process.returncode == -9:
-                        raise StageError(f"llama-server {processes.ending(process.returncode)}.")
-                    raise Refused(f"llama.cpp cannot load it: {said}")
+                    raise Refused(f"llama.cpp cannot load it: {_last_words(process, log, start)}")
                 if time.monotonic() > deadline:
                     raise StageError(f"llama-server did not load {model} within {SECONDS_TO_LOAD} s.")
                 time.sleep(0.03)
+            server.when_lost = lambda: _last_words(process, log, start)
             yield server
+
+
+def _last_words(process: subprocess.Popen[bytes], log: Path, start: int) -> str:
+    """Why the server ended. A want of memory says nothing of the file, so it is raised and never kept as a verdict."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        if process.wait(2) == -9:
+            raise StageError(f"llama-server {processes.ending(-9)}.")
+    lines = log.read_bytes()[start:].decode(errors="replace").splitlines()
+    if short := next(filter(_NO_MEMORY.search, lines), None):
+        raise StageError(f"llama-server ran out of memory. Free some, or check a smaller type. It said: {short[-200:]}")
+    return processes.last_words(lines)
 
 
 def _ready(server: Server) -> bool:

@@ -2,8 +2,10 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -64,6 +66,17 @@ class Runtime:
         if not (self.folder / name).is_file():
             raise InputError(f"{self.folder} has no {name}. Build that target too, or unset llamacpp.folder.")
         return self.folder / name
+
+    def uses_gpu(self) -> bool:
+        """A machine with a GPU can hold a build that lacks it, so the program is asked once it is installed."""
+        server = self.folder / "llama-server"
+        return (has_nvidia() or platform.system() == "Darwin") and (not server.is_file() or _lists_a_gpu(server))
+
+
+@functools.cache
+def _lists_a_gpu(server: Path) -> bool:
+    listed = subprocess.run([server, "--list-devices"], capture_output=True, text=True).stdout
+    return bool(re.search(r"^\s*(CUDA|MTL|Metal)\d*:", listed, re.MULTILINE))
 
 
 def source_folder() -> Path:

@@ -62,8 +62,8 @@ class Tools:
 
     def expect(self, parameters: int, tokens: int) -> None:
         """Start a build beside training if the checks to come make it worth its time."""
-        slow = platform.machine() == "x86_64" and not toolchain.has_nvidia()
-        if self.may_build and slow and parameters * tokens > WORTH_A_BUILD and not (self._build or native.is_built()):
+        pays = parameters * tokens > WORTH_A_BUILD and platform.machine() == "x86_64" and not self.runtime.uses_gpu()
+        if self.may_build and pays and not (self._build or native.is_built()):
             if tool := native.missing_tool():
                 progress.say(f"There is no {tool} to build a faster llama.cpp, so the checks use the prebuilt one.")
             else:
@@ -77,7 +77,7 @@ class Tools:
                 build.finish()
             except StageError as error:
                 progress.say(f"{error}\nThe checks use the prebuilt llama.cpp.")
-        if self.may_build and not toolchain.has_nvidia() and native.is_built():
+        if self.may_build and native.is_built() and not self.runtime.uses_gpu():
             return Runtime(self.runtime.version, native.runtime().folder)
         return self.runtime
 

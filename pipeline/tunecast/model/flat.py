@@ -12,7 +12,9 @@ from torch.nn import functional
 from tunecast.data.packed import Tokens
 
 # Architectures in which tokens meet only in ordinary attention. Each is tested against the padded path.
-FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2", "mixtral", "qwen3_moe"}
+FAMILIES = {
+    "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text", "phi3", "gpt2", "mixtral", "qwen3_moe",
+}  # fmt: skip
 _NAME = "tunecast_rows"
 _SPARE_AREA = 40 * 40
 """Rows share an attention call while padding them to one length costs less than a call of this size."""
@@ -131,29 +133,32 @@ transformers.AttentionInterface.register(_NAME, _attend)
 
 
 def supports(model: Any) -> bool:
-    return model.config.model_type in FAMILIES and not getattr(model.config, "use_bidirectional_attention", False)
+    both_ways = getattr(model.config.get_text_config(), "use_bidirectional_attention", False)
+    return model.config.model_type in FAMILIES and not both_ways
 
 
 @contextlib.contextmanager
 def attention_by_row(model: Any) -> Iterator[None]:
     """Must span the backward pass too, since checkpointing runs the layers again there."""
-    before = model.config._attn_implementation
-    model.config._attn_implementation = _NAME if supports(model) else before
+    config = model.config.get_text_config()
+    before = config._attn_implementation
+    config._attn_implementation = _NAME if supports(model) else before
     try:
         yield
     finally:
-        model.config._attn_implementation = before
+        config._attn_implementation = before
 
 
 def hidden_states(model: Any, batch: Batch) -> torch.Tensor:
     """The last hidden state of each token that precedes a trained one."""
-    output = model.base_model(input_ids=batch.ids, position_ids=batch.positions, use_cache=False, batch=batch)
+    decoder = getattr(model.base_model, "language_model", model.base_model)
+    output = decoder(input_ids=batch.ids, position_ids=batch.positions, use_cache=False, batch=batch)
     return output.last_hidden_state[0].index_select(0, batch.predictors)
 
 
 def logits(model: Any, hidden: torch.Tensor) -> torch.Tensor:
     scores = model.get_output_embeddings()(hidden).float()
-    cap = getattr(model.config, "final_logit_softcapping", None)
+    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
     return torch.tanh(scores / cap) * cap if cap else scores
 
 
@@ -166,6 +171,5 @@ def padded_logits(forward: Any, rows: Sequence[Tokens], device: Any) -> tuple[to
 
     ids, trained = padded(row.ids for row in rows), padded(row.trained for row in rows)[:, 1:].bool()
     mask = padded([1] * len(row.ids) for row in rows)
-    return forward(input_ids=ids, attention_mask=mask, use_cache=False).logits[:, :-1][trained].float(), ids[:, 1:][
-        trained
-    ]
+    scores = forward(input_ids=ids, attention_mask=mask, use_cache=False).logits
+    return scores[:, :-1][trained].float(), ids[:, 1:][trained]

@@ -58,6 +58,12 @@ def layout_of(model: Any) -> Layout:
     )
 
 
+def packable(model: Any) -> int:
+    """How many of its parameters bitsandbytes would hold in 4 bits."""
+    rounded = set(layout_of(model).rounded)
+    return sum(module.weight.numel() for name, module in model.named_modules() if canonical(name) in rounded)
+
+
 def load(base: Base, rows: int, device: str, dtype: torch.dtype, packed: bool | None = None, fsdp: bool = False) -> Any:
     """`packed` keeps NF4 weights in 4 bits, as on a GPU.
 
@@ -67,6 +73,8 @@ def load(base: Base, rows: int, device: str, dtype: torch.dtype, packed: bool | 
     folder = base.weights.path
     packed = device == "cuda" if packed is None else packed
     prequantized = stored_in_4bit(folder)
+    # cuDNN's attention builds a graph for each new shape, and nearly every batch has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     options = _attention(read_config(folder, base.trust_remote_code))
     if base.form == "nf4" and packed and not prequantized:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -103,6 +111,9 @@ def load(base: Base, rows: int, device: str, dtype: torch.dtype, packed: bool | 
         model.is_loaded_in_4bit = model.is_quantized = False
         model.hf_quantizer = model.quantization_method = None
     _resize(model, rows)
+    if hasattr(embedding := model.get_input_embeddings(), "scalar_embed_scale"):
+        # Gemma's scale is rounded to the stored type on loading, and llama.cpp's is not.
+        embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale, device=model.device)
     for parameter in model.parameters():
         if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):
             parameter.data = parameter.data.to(dtype)

@@ -1,10 +1,12 @@
 """Takes a model's readings in torch, for the reference."""
 
 import contextlib
+import gc
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,34 +19,76 @@ from tunecast.model import flat, hardware, loading, scoring
 from tunecast.model.base import Base
 
 OWN_ANSWER_TOKENS = 24
+T = TypeVar("T")
+
+
+class NotANumber(StageError):
+    """The model gave NaN."""
+
+
+def _ways(base: Base, shape: Any, device: str) -> list[tuple[str, str]]:
+    """Devices and precisions to try, fastest first. On a CPU it is float32, so that the reference adds no noise."""
+    on_gpu = []
+    if hardware.choose_device("cpu" if device == "cpu" else "auto") == "cuda":
+        usual = hardware.choose_precision("auto", "cuda", shape.config.model_type)
+        on_gpu = [usual, "fp32"] if usual == "fp16" else [usual]
+    parameters = sum(parameter.numel() for parameter in shape.parameters())
+    packed = loading.packable(shape) if base.form == "nf4" else 0
+
+    def fits(precision: str) -> bool:
+        weights = packed * 0.57 + (parameters - packed) * hardware.DTYPES[precision].itemsize
+        return bool(weights * 1.15 < hardware.free_memory("cuda"))
+
+    return [*(("cuda", precision) for precision in on_gpu if fits(precision)), ("cpu", "fp32")]
 
 
 class Recorder:
-    """On a CPU it works in float32, so that the reference is not the noisiest link in the chain."""
-
     def __init__(self, base: Base, adapter: Path | None, rows: int, device: str, stops: list[int], max_tokens: int):
-        self.stops, self.max_tokens = stops, max_tokens
+        self.base, self.adapter, self.rows, self.stops, self.max_tokens = base, adapter, rows, stops, max_tokens
         hardware.reuse_freed_memory()
-        device = hardware.choose_device("cpu" if device == "cpu" else "auto")
-        shape = loading.skeleton(base.weights.path, base.trust_remote_code)
-        parameters = sum(parameter.numel() for parameter in shape.parameters())
-        if device == "cuda" and parameters * (0.9 if base.form == "nf4" else 2.3) > hardware.free_memory(device):
-            device = "cpu"
-        self.by_layer = device == "cpu" and flat.supports(shape) and parameters * 5 > hardware.free_memory(device)
-        if self.by_layer:
-            progress.say("  The model is larger than free memory, so it is read one layer at a time.")
-            self.model = loading.load_by_layer(base, rows)
-        else:
-            precision = hardware.choose_precision(
-                "auto" if device == "cuda" else "fp32", device, shape.config.model_type
-            )
-            self.model = loading.load(base, rows, device, hardware.DTYPES[precision]).eval()
-        self.adapted = loading.with_adapter(self.model, adapter) if adapter else None
+        self._shape = loading.skeleton(base.weights.path, base.trust_remote_code)
+        self._ways = _ways(base, self._shape, device)
+        self.model: Any = None
+        self.adapted: Any = None
+        self.by_layer = False
 
     def record(
         self, examples: list[Example], done: list[ReferenceRow], beside: Sequence[ReferenceRow], seconds: float
     ) -> list[ReferenceRow]:
         """Add to the rows that are `done`, until all have a reading or the time is up."""
+        return self._in_the_first_way_that_works(lambda: self._record(examples, done, beside, seconds))
+
+    def read(self, rows: Sequence[ReferenceRow]) -> list[Reading]:
+        """This model at another reference's top tokens."""
+        return self._in_the_first_way_that_works(lambda: self._read(rows))
+
+    def _in_the_first_way_that_works(self, work: Callable[[], T]) -> T:
+        for (device, precision), then in itertools.pairwise(self._ways):
+            try:
+                self._load(device, precision)
+                return work()
+            except (torch.OutOfMemoryError, NotANumber) as error:
+                cause = "gives NaN" if isinstance(error, NotANumber) else "runs out of memory"
+                progress.say(f"  The model {cause} on {device} in {precision}. Trying {' in '.join(then)}.")
+            self.model = self.adapted = None
+            gc.collect()
+            torch.cuda.empty_cache()
+        self._load(*self._ways[-1])
+        return work()
+
+    def _load(self, device: str, precision: str) -> None:
+        parameters = sum(parameter.numel() for parameter in self._shape.parameters())
+        self.by_layer = device == "cpu" and flat.supports(self._shape) and parameters * 5 > hardware.free_memory(device)
+        if self.by_layer:
+            progress.say("  The model is larger than free memory, so it is read one layer at a time.")
+            self.model = loading.load_by_layer(self.base, self.rows)
+        else:
+            self.model = loading.load(self.base, self.rows, device, hardware.DTYPES[precision]).eval()
+        self.adapted = loading.with_adapter(self.model, self.adapter) if self.adapter else None
+
+    def _record(
+        self, examples: list[Example], done: list[ReferenceRow], beside: Sequence[ReferenceRow], seconds: float
+    ) -> list[ReferenceRow]:
         deadline, rows = time.monotonic() + seconds, list(done)
         examples = self._with_answers(examples[len(done) :])
         lengths = [len(each.prompt_ids) + min(len(each.answer_ids), self.max_tokens) for each in examples]
@@ -55,8 +99,7 @@ class Recorder:
                 break
         return rows
 
-    def read(self, rows: Sequence[ReferenceRow]) -> list[Reading]:
-        """This model at another reference's top tokens."""
+    def _read(self, rows: Sequence[ReferenceRow]) -> list[Reading]:
         readings = []
         for part in scoring.batches([len(row.example.prompt_ids) + len(row.top_ids) for row in rows], 2048):
             scored = zip(rows[part], self._scores([row.example for row in rows[part]]), strict=True)
@@ -90,7 +133,7 @@ class Recorder:
             if row.drift:
                 row.drift.greedy = row.trained.greedy
         with self.adapted.disable_adapter() if self.adapted else contextlib.nullcontext():
-            for row, reading in zip(rows, self.read(rows) if self.adapted else (), strict=False):
+            for row, reading in zip(rows, self._read(rows) if self.adapted else (), strict=False):
                 row.base = reading
             shown = rows[: max(0, ALWAYS_ANSWERED - first)] if self.adapted else []
             self._answer(shown, [row.base for row in shown], first)
@@ -115,9 +158,7 @@ class Recorder:
 
 def _reading(scores: torch.Tensor, top_ids: list[list[int]], example: Example) -> Reading:
     if scores.isnan().any():
-        raise StageError(
-            "The model gives NaN on a held-out row. Its weights are damaged, or a value overflows in fp16."
-        )
+        raise NotANumber("The model gives NaN on a held-out row, so its weights or the adapter's are damaged.")
     picked = scores.gather(1, torch.tensor(top_ids, device=scores.device))
     own = scores.gather(1, torch.tensor(example.answer_ids[: len(scores)], device=scores.device)[:, None])[:, 0]
     return Reading(

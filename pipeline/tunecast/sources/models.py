@@ -18,7 +18,9 @@ TOKENIZER_FILES = (
     "special_tokens_map.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
 )  # fmt: skip
 CONFIG_FILES = ("config.json", "generation_config.json", "*.py")
-SMALL_FILES = (*TOKENIZER_FILES, *CONFIG_FILES, "adapter_config.json")
+TRAINED_ON = "tunecast.json"
+"""Beside a published adapter: the form of the base that it was trained on."""
+SMALL_FILES = (*TOKENIZER_FILES, *CONFIG_FILES, "adapter_config.json", TRAINED_ON)
 WEIGHT_FILES = (
     ("model*.safetensors", "model.safetensors.index.json"),
     ("pytorch_model*.bin", "pytorch_model*.json"),
@@ -71,7 +73,8 @@ class ModelSource:
             form = [index.name, *set(read_settings(index).get("weight_map", {}).values())]
             if lost := [name for name in form if not (self.folder / name).is_file()]:
                 raise InputError(f"{self.name} lacks {lost[0]}, which {index.name} lists.")
-        return self.content([*form, "adapter_config.json" if forms is ADAPTER_FILES else "config.json", "*.py"])
+        config = "adapter_config.json" if forms is ADAPTER_FILES else "config.json"
+        return self.content([*form, config, *(["*.py"] if self.json(config).get("auto_map") else [])])
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -59,10 +59,7 @@ class Architecture(Stage):
                 "llama.cpp ties this family's head to its embedding. Take both out of train.modules_to_save."
             )
         sizes = [parameter.numel() for parameter in model.parameters()]
-        experts = sum(
-            each.numel() for name, each in model.named_parameters() if ".experts." in name and each.dim() == 3
-        )
-        unrounded = experts + model.get_input_embeddings().weight.numel() * (2 - layout.tied)
+        unrounded = sum(sizes) - loading.packable(model)
         with init_empty_weights():
             lora.with_lora(
                 model, Recipe(target_modules=[*self.target_modules], modules_to_save=[*self.modules_to_save])
@@ -75,6 +72,7 @@ class Vocabulary(Stage):
     """Converts the vocabulary alone, and proves it by ids. Makes `vocabulary.gguf`."""
 
     kind = "vocabulary"
+    light = True
 
     tokenizer: Content
     model_config: Content
@@ -109,6 +107,7 @@ class Preflight(Stage):
     """Holds the vocabulary in llama.cpp against the tokenizer, on probes and on the user's own rows."""
 
     kind = "preflight"
+    light = True
 
     tokenizer: Content
     vocabulary: Content

@@ -10,7 +10,7 @@ from tunecast.llamacpp import header as headers
 from tunecast.ollama import modelfile
 from tunecast.report import card, page
 from tunecast.results import Result
-from tunecast.sources.models import read_settings
+from tunecast.sources.models import TRAINED_ON, read_settings
 from tunecast.store import files
 from tunecast.store.content import Content, unkeyed
 from tunecast.store.hashing import file_digest
@@ -70,4 +70,4 @@ class Bundle(Stage):
         shutil.copytree(tokenizer, out)
         config = read_settings(adapter / "adapter_config.json") | {"base_model_name_or_path": self.model}
         (out / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
-        files.write_json(out / "tunecast.json", self.base)
+        files.write_json(out / TRAINED_ON, self.base)

@@ -95,7 +95,10 @@ class RecordReference(Stage):
             ],
         )
         (out / "summary.json").write_text(summary.model_dump_json(), encoding="utf-8")
-        cut = f"The reference holds {len(rows)} of {len(examples)} rows, as verify.reference_minutes ran out."
+        cut = (
+            f"The reference holds {len(rows)} of {len(examples)} rows, as verify.reference_minutes ran out. "
+            "Raise that, or use --redo reference on a faster machine."
+        )
         return {"rows": len(rows), "by_layer": recorder.by_layer, "warnings": [cut] * (len(rows) < len(examples))}
 
 

@@ -35,6 +35,7 @@ class Train(Stage):
     rows: int
     new_tokens: Content
     settings: Recipe
+    micro_batch: int = unkeyed()
     machine: Machine = unkeyed()
     name: str = unkeyed()
     tokenizer: Content = unkeyed()
@@ -44,6 +45,10 @@ class Train(Stage):
 
     def job(self) -> Job:
         examples = read_examples(self.held_out.path, HELD_OUT_ROWS)
+        passes = {
+            "batch_size": self.micro_batch,
+            "gradient_accumulation_steps": self.settings.batch_size // self.micro_batch,
+        }
         return Job(
             name=self.name,
             base=Base(self.base, self.settings.base, self.settings.double_quant, self.trust_remote_code),
@@ -53,7 +58,7 @@ class Train(Stage):
             new_tokens={int(token): pieces for token, pieces in files.read_json(self.new_tokens.path).items()},
             markers=files.read_json(self.samples.path / "markers.json"),
             tokenizer=self.tokenizer.path,
-            recipe=self.settings,
+            recipe=self.settings.model_copy(update=passes),
             machine=self.machine,
             checkpoints=self.checkpoints / self.id.partition("/")[2],
         )
@@ -71,7 +76,6 @@ class Train(Stage):
         if self.machine.node_rank:
             raise OtherNode("This node has done its share of the training. Node 0 exports the adapter.")
         facts = files.read_json(out / "training.json")
-        skipped = [f"{facts['skipped_steps']} step(s) overflowed in fp16 and were skipped."] * bool(
-            facts["skipped_steps"]
-        )
-        return {"device": facts["device"], "precision": facts["precision"], "warnings": skipped}
+        skipped = facts["skipped_steps"]
+        warnings = [f"{skipped} step(s) overflowed in fp16 and were skipped."] if skipped else []
+        return {"device": facts["device"], "precision": facts["precision"], "warnings": warnings}

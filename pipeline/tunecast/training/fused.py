@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import bitsandbytes
 import torch
 from peft.tuners import lora
 from torch.nn import functional
@@ -11,16 +12,27 @@ _RMS_NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", 
 _GATED_MLPS = {"LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP"}
 
 
+def _dtype(layer: Any) -> Any:
+    return getattr(layer.base_layer, "compute_dtype", layer.base_layer.weight.dtype)
+
+
+def _weight(layer: Any) -> Any:
+    """A packed weight is expanded for one product, and not kept."""
+    weight = layer.base_layer.weight
+    if not isinstance(layer.base_layer, bitsandbytes.nn.Linear4bit):
+        return weight
+    return bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state).to(_dtype(layer))
+
+
 def _project(x: Any, layer: Any, down: Any, up: Any) -> tuple[Any, Any]:
     """The layer's output, with the LoRA term added in place, and the low-rank values that backward needs."""
     narrow = (x @ down.to(x.dtype).T).mul_(layer.scaling["default"])
-    base = layer.base_layer
-    return functional.linear(x, base.weight, base.bias).addmm_(narrow, up.to(x.dtype).T), narrow
+    return functional.linear(x, _weight(layer), layer.base_layer.bias).addmm_(narrow, up.to(x.dtype).T), narrow
 
 
 def _project_back(grad: Any, x: Any, narrow: Any, layer: Any, down: Any, up: Any, into: Any = None) -> tuple[Any, ...]:
     grad_narrow = (grad @ up.to(x.dtype)).mul_(layer.scaling["default"])
-    weight = layer.base_layer.weight
+    weight = _weight(layer)
     grad_x = (grad @ weight if into is None else into.addmm_(grad, weight)).addmm_(grad_narrow, down.to(x.dtype))
     return grad_x, grad_narrow.T @ x, (narrow.T @ grad).T
 
@@ -86,14 +98,14 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def _by_token(function: Any, module: Any, layers: list[Any], x: Any) -> Any:
-    tokens = x.reshape(-1, x.shape[-1]).to(layers[0].base_layer.weight.dtype)
+    tokens = x.reshape(-1, x.shape[-1]).to(_dtype(layers[0]))
     return function.apply(tokens, module, *_factors(*layers)).view(*x.shape[:-1], -1)
 
 
 def _is_plain(layer: Any) -> bool:
     return (
-        type(layer) is lora.Linear
-        and type(layer.base_layer) is torch.nn.Linear
+        type(layer) in (lora.Linear, lora.Linear4bit)
+        and type(layer.base_layer) in (torch.nn.Linear, bitsandbytes.nn.Linear4bit)
         and isinstance(layer.lora_dropout["default"], torch.nn.Identity)
         and not layer.lora_variant
     )

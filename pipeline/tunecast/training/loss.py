@@ -35,15 +35,17 @@ class _FrozenHead(torch.autograd.Function):
         return torch.cat(ctx.grads).float() * grad, None, None, None
 
 
-def flat_loss(model: Any, rows: Sequence[Tokens], share: bool) -> torch.Tensor:
-    """Call it, and the backward pass, inside `flat.attention_by_row`."""
+def flat_loss(model: Any, rows: Sequence[Tokens], share: bool, sharded: bool = False) -> torch.Tensor:
+    """Call it, and the backward pass, inside `flat.attention_by_row`.
+
+    Each call of a `sharded` head is an exchange between all processes, so each process calls it exactly once.
+    """
     batch = flat.flatten(rows, model.device, share)
     hidden, head = flat.hidden_states(model, batch), model.get_output_embeddings()
-    chunk = max(128, LOGITS_PER_CHUNK // model.config.vocab_size)
-    capped = getattr(model.config, "final_logit_softcapping", None)
-    # Under FSDP a weight is whole only inside its module's own forward.
-    whole = type(head) is torch.nn.Linear and type(head.weight) is torch.nn.Parameter and head.weight.dim() == 2
-    if whole and head.bias is None and not head.weight.requires_grad and not capped:
+    config = model.config.get_text_config()
+    chunk = len(hidden) if sharded else max(128, LOGITS_PER_CHUNK // config.vocab_size)
+    plain = type(head) is torch.nn.Linear and head.bias is None and not head.weight.requires_grad
+    if plain and not (sharded or getattr(config, "final_logit_softcapping", None)):
         return _FrozenHead.apply(hidden, head.weight, batch.labels, chunk)
 
     def chunk_loss(states: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -21,20 +21,20 @@ class Trainer(trl.SFTTrainer):
     """One of its steps is a whole effective batch, which it takes in as many micro-batches as memory needs."""
 
     def __init__(self, samples: Packed, schedule: Schedule, micro_batch: int, may_checkpoint: bool, **options: Any):
+        # On a packed base TRL casts the adapter to bf16, in which small updates are rounded away.
+        precise = [(each, each.data) for each in options["model"].parameters() if each.requires_grad]
         super().__init__(data_collator=lambda batch: batch[0], **options)
-        self.samples, self.schedule, self.micro_batch, self.may_checkpoint = (
-            samples,
-            schedule,
-            micro_batch,
-            may_checkpoint,
-        )
+        for parameter, values in precise:
+            parameter.data = values
+        self.samples, self.schedule = samples, schedule
+        self.micro_batch, self.may_checkpoint = micro_batch, may_checkpoint
         self.inner = self.model.get_base_model()
         forward, share = self.inner.forward, not _has_dropout(self.model)
 
         # The loss is the model's own forward, so that DDP's and FSDP's wrappers and autocast all see it.
         def summed_loss(rows: Sequence[Tokens], **_: Any) -> torch.Tensor:
             if flat.supports(self.inner):
-                return loss.flat_loss(self.inner, rows, share)
+                return loss.flat_loss(self.inner, rows, share, sharded=self.is_fsdp_enabled)
             return loss.padded_loss(forward, rows, self.inner.device)
 
         self.inner.forward = summed_loss
@@ -48,6 +48,11 @@ class Trainer(trl.SFTTrainer):
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         """Counting them walks over every parameter in every step."""
         return 0
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        """A run that began in fp16 may resume on hardware that needs no loss scale."""
+        if self.accelerator.scaler:
+            super()._load_scaler(checkpoint)
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         step = int(inputs["step"])
@@ -97,18 +102,29 @@ class Trainer(trl.SFTTrainer):
             self.inner.gradient_checkpointing_enable({"use_reentrant": False})
             progress.say("Out of memory: gradient checkpointing is now on.")
         else:
-            fix = "Lower train.max_length, or choose a smaller model" if alone else "Lower train.batch_size"
+            fix = "Lower train.max_length, or choose a smaller model"
+            if self.micro_batch > 1:
+                fix = "Halve train.batch_size and double train.gradient_accumulation_steps, which keeps the checkpoints"
             raise StageError(f"The GPU ran out of memory. {fix}.")
 
     @torch.no_grad()
-    def held_out_loss(self, rows: Sequence[Tokens]) -> float:
+    def held_out_loss(self, rows: Sequence[Tokens]) -> float | None:
+        """None when memory runs out, as a point on a curve is not worth the training."""
         self.model.eval()
         parts = (rows[start : start + self.micro_batch] for start in range(0, len(rows), self.micro_batch))
-        total = sum(float(self.model_wrapped(rows=part)) for part in parts)
-        self.model.train()
+        try:
+            total = sum(float(self.model_wrapped(rows=part)) for part in parts)
+        except torch.OutOfMemoryError:
+            if self.is_fsdp_enabled:
+                raise
+            progress.say("Out of memory: this held-out loss is left out.")
+            return None
+        finally:
+            self.model.train()
         return total / sum(sum(row.trained[1:]) for row in rows)
 
 
 def _has_dropout(model: Any) -> bool:
     in_layers = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
-    return in_layers or any(getattr(model.config, name, 0) for name in ("attention_dropout", "router_jitter_noise"))
+    config = model.config.get_text_config()
+    return in_layers or any(getattr(config, name, 0) for name in ("attention_dropout", "router_jitter_noise"))

@@ -40,8 +40,9 @@ class Watcher(transformers.TrainerCallback):
         # accelerate does not notice when a fused optimizer skips a step, but the loss scale drops.
         self.facts["skipped_steps"] += self._loss_scale() < self._scale
         last = state.global_step >= state.max_steps
-        if self.held_out and self.eval_steps and (last or state.global_step % self.eval_steps == 0):
-            self.trainer.log({"eval_loss": self.trainer.held_out_loss(self.held_out)})
+        measures = self.held_out and self.eval_steps and (last or state.global_step % self.eval_steps == 0)
+        if measures and (loss := self.trainer.held_out_loss(self.held_out)) is not None:
+            self.trainer.log({"eval_loss": loss})
         due = time.monotonic() - self._saved >= self.save_seconds
         # All processes must decide alike, whatever their clocks and signals say.
         votes = self.trainer.accelerator.reduce(torch.tensor([due, self.asked_to_stop], device=args.device).float())
