@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import tunecast
 from tunecast.model import config_files, hardware, loading, merging, scoring
 from tunecast.model.base import Base
+from tunecast.store.artifacts import Store
 from tunecast.store.content import Content
 
 IDS = torch.arange(3, 500, 17)[None]
@@ -104,6 +105,9 @@ def test_a_grown_tokenizer_and_a_pickled_checkpoint_export_with_no_dataset(model
         any(part in warning for warning in result.warnings) for part in ("Zorblax", "unverified", "16-bit weights")
     )
     assert "train" not in [stage.name for stage in result.stages]
+    shutil.rmtree(folder)
+    [adapter] = Store().all("adapter")
+    assert tunecast.export(adapter.manifest.id, ["output=again"]).files[0].sha256 == result.files[0].sha256
 
 
 def test_a_grown_tokenizer_without_its_rows_is_an_error(model, tmp_path):

@@ -207,6 +207,20 @@ def test_export_falls_back_on_the_run_record_without_the_dataset(job, executed):
     assert not TRAINING & set(executed) and any("dataset is not here" in warning for warning in result.warnings)
 
 
+def test_without_its_dataset_export_never_takes_another_projects_adapter(job, model):
+    def project(name, label):
+        config = tiny.write_config(job.parent / name, model, train={"max_steps": 2})
+        tiny.write_table(config.with_name("train.csv"), [(text, label) for text, _ in tiny.ROWS])
+        adapter = tunecast.run(config, until="train").stages[-1].path
+        config.with_name("train.csv").unlink()
+        return config, adapter
+
+    (first, its_adapter), _ = project("first", "wait"), project("second", "repair")
+    assert tunecast.export(first, until="train").stages[-1].path == its_adapter
+    with pytest.raises(tunecast.InputError, match="several datasets(.|\n)*first/train.csv\n.*second/train.csv"):
+        tunecast.export(first.parent.rename(job.parent / "moved") / "tiny.yaml")
+
+
 def test_export_falls_back_when_a_later_release_prepares_rows_differently(job, executed, monkeypatch):
     from tunecast.data import packed
     from tunecast.stages.data import PrepareData

@@ -114,3 +114,9 @@ def test_every_setting_is_documented():
     manual = (ROOT / "docs" / "config.md").read_text()
     sections = {name.partition(".")[0] for name in setting_names(Config) if "." in name}
     assert [name for name in setting_names(Config) if name not in sections and f"`{name}`" not in manual] == []
+
+
+def test_an_override_under_trls_name_replaces_max_steps_too():
+    config = {"model": "org/model", "data": {"train": "org/rows"}, "train": {"max_steps": 5}}
+    train = load_config(config, ["train.num_train_epochs=3"]).train
+    assert (train.epochs, train.max_steps) == (3, None)

@@ -13,11 +13,13 @@ from pathlib import Path
 
 import datasets
 import openpyxl
+import pandas
 import pytest
 from kit import programs, tiny
 
 import tunecast
 from tunecast.data.packed import Packed
+from tunecast.job import starter
 
 SYSTEM, ASK, SAY, ASK_2, SAY_2 = "Be brief.", 'Line one\nand "two", {x}', "007", "Again; {{ y }}?", "NA"
 MESSAGES = [
@@ -145,6 +147,7 @@ CLEAN = 'Question text,answer\n"a, b\nc",007\n{x} {% y %},1.10\nNone,NA\n'
         'sep=;\nQuestion text;answer\n"a, b\nc";007\n{x} {% y %};1.10\nNone;NA\n',
         "Export of March, draft\n,\n" + CLEAN.replace("007\n", "007\n\n,\n") + "\n\n",
         CLEAN.replace("Question text,answer", " QUESTION_TEXT ,Answer "),
+        CLEAN.replace("Question text", '"Question\ntext"'),
         'Question text, answer\n"a, b\nc", 007\n{x} {% y %}, 1.10\nNone, NA',
         ',Question text,answer,,\n0,"a, b\nc",007,,\n1,{x} {% y %},1.10,,\n2,None,NA,,\n',
     ],
@@ -153,10 +156,53 @@ def test_a_table_as_people_save_it_gives_the_clean_rows(table, saved):
     assert pairs(table(saved)) == [("a, b\nc", "007"), ("{x} {% y %}", "1.10"), ("None", "NA")]
 
 
+@pytest.mark.parametrize("name", ["rows.tsv", "rows.txt"])
+def test_quotes_in_a_tab_separated_file_are_text_unless_they_are_quoting(table, name):
+    saved = 'Question text\tanswer\n"Hi" he said\ta\n"open\tb\n5" nail\tc\nd\t"two\nlines ""x"""\n"e\nf"\tg\n'
+    wanted = [('"Hi" he said', "a"), ('"open', "b"), ('5" nail', "c"), ("d", 'two\nlines "x"'), ("e\nf", "g")]
+    assert pairs(table(saved, name)) == wanted
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("before, after", [({}, {}), ({"version": 1.5, "title": 'a "b"'}, {}), ({}, {"count": 2})])
+def test_a_list_of_rows_may_stand_inside_an_object(table, before, after, indent):
+    rows = [{"Question text": "a", "answer": "b"}, {"Question text": "c", "answer": "d"}]
+    assert pairs(table(json.dumps(before | {"data": rows} | after, indent=indent), "a.json")) == [
+        ("a", "b"),
+        ("c", "d"),
+    ]
+
+
+def test_json_lines_may_hold_bare_conversations_or_lists_of_their_own(preview):
+    assert len(preview(tiny.write_lines(Path("a.jsonl"), [MESSAGES] * 2).name).samples) == 2
+    rows = [{"examples": [{"x": 1}], "prompt": "a", "completion": "b"}] * 2
+    assert pairs(preview(tiny.write_lines(Path("b.jsonl"), rows).name)) == [("a", "b")] * 2
+
+
+def test_an_empty_cell_from_pandas_is_empty_and_not_the_word_nan(model, preview):
+    frame = pandas.DataFrame([{"instruction": "a", "output": "b"}, {"instruction": "c", "input": "d"}])
+    Path("rows.json").write_text(json.dumps(frame.to_dict("records")))
+    for result in (
+        preview("rows.json"),
+        *(tunecast.preview({"model": str(model)}, train=it) for it in (frame, "rows.json")),
+    ):
+        assert pairs(result) == [("a", "b")] and "answer is empty" in result.dropped[0].reason
+    with pytest.raises(tunecast.InputError, match="not a mapping of train"):
+        tunecast.preview({"model": str(model)}, train=datasets.DatasetDict(train=datasets.Dataset.from_pandas(frame)))
+
+
+def test_a_column_name_may_hold_quotes_and_colons(table):
+    saved = "text,Customer's name,Reply: final\nhi,Ann,ok\n"
+    mapped = table(saved, prompt="{text} from {Customer's name}, {Reply: final} {'a': 1}", response="{Reply: final}")
+    assert pairs(mapped) == [("hi from Ann, ok {'a': 1}", "ok")]
+    with pytest.raises(tunecast.InputError, match="uses {Client's name}, but"):
+        table(saved, prompt="{text} {Client's name}", response="{Reply: final}")
+
+
 def test_numbers_keep_their_spelling_in_json_and_workbooks(table):
     assert pairs(table('{"question text": 7, "answer": 1.10}\n', "rows.jsonl")) == [("7", "1.10")]
     book, saved = openpyxl.Workbook(), io.BytesIO()
-    for row in (["A title"], [], ["Question text", "answer"], [7, 1.1]):
+    for row in (["A title"], [], ["Question text", "answer"], [7, 1.1, None, "a note"]):
         book.active.append(row)
     book.active["A4"].number_format, book.active["B4"].number_format = "000", "0.00"
     book.save(saved)
@@ -204,6 +250,7 @@ def test_rows_that_are_left_out_are_named_by_file_and_line(table):
         ("a.jsonl", '{"a": "' + "x" * 2_000_000 + '"}', "line 1: the row is over 1,000,000"),
         ("a.json", '[{"Question text": "x", "answer": "y"},', "cut short"),
         ("a.jsonl.gz", gzip.compress(b'{"Question text": "x", "answer": "y"}\n' * 99, mtime=0)[:-9], "cannot be read"),
+        ("a.json", '{"Question text":{"0":"x"},"answer":{"0":"y"}}', "columns, not rows.*orient"),
         ("a.xlsx", "text", "cannot be read"),
         ("a.parquet", "text", "cannot be read"),
         ("a.docx", "text", "must end in"),
@@ -282,3 +329,19 @@ def test_init_writes_a_config_that_previews(model):
     reply = programs.tunecast("preview", "My-tickets.yaml", "--rows", "all")
     assert (reply["rows"], reply["dropped"], reply["samples"][0]["trained"]) == (1, [], ["billing<|im_end|>"])
     assert programs.tunecast("init", "My tickets.csv")["status"] == 2
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.jsonl", '{"id": 1, "system_prompt": "Be a helpful one.", "question": "ask", "response": "say"}'),
+        ("a.jsonl", '{"prompt": "ask", "chosen": "say", "rejected": "no"}\n{"prompt": "\\ud83d", "chosen": "x"}'),
+        ("a.csv", "category,message,reply\nbilling,ask,say\n"),
+        ("a.csv", "Exported 2024-01-01, by Anna\n\nTicket,Team\nask,say\n"),
+        ("a.csv", 'March, draft\nno,"Customer\'s\nmessage",Reply: final\n1,ask,say\n'),
+    ],
+)
+def test_init_finds_the_prompt_and_the_answer(model, name, content):
+    Path(name).write_text(content)
+    config, _ = starter.write_config(name, None, str(model))
+    assert pairs(tunecast.preview(config)) == [("ask", "say")]

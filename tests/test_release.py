@@ -7,12 +7,15 @@ import pytest
 from kit import programs, tiny
 
 import tunecast
+from tunecast.config.load import load_config
 from tunecast.data.encode import Example
+from tunecast.job import releases
 from tunecast.llamacpp import header as headers
 from tunecast.report import card, page
 from tunecast.results import Answers, Result
 from tunecast.stages.gate import calls_match
-from tunecast.store import files
+from tunecast.store import files, maintenance
+from tunecast.store.artifacts import Store
 
 
 def test_auto_gives_the_smallest_file_within_the_budget_judged_on_other_rows(job, executed):
@@ -79,7 +82,7 @@ def test_the_gate_stops_shuffled_labels_passes_an_equal_model_and_releases_can_b
     assert published.read_bytes() == second
 
     assert programs.tunecast("restore", job, "--release", 1)["ok"] and published.read_bytes() == gguf.read_bytes()
-    assert [each["current"] for each in programs.tunecast("releases", job)["releases"]] == [True, False, True]
+    assert [each["current"] for each in programs.tunecast("releases", job)["releases"]] == [False, False, True]
 
 
 @pytest.mark.parametrize(
@@ -110,8 +113,30 @@ def test_model_output_stays_text_in_the_report_and_disagreements_come_first(fini
 
 
 def test_chat_streams_answers_from_the_published_file(job):
+    for name in ("report.html", "report.json", "adapter"):
+        files.remove(job.parent / "out" / name)
     lines = "My card is late.\n/new\nThe order is lost.\n"
     done = subprocess.run(
         [programs.BIN / "tunecast", "chat", job], input=lines, capture_output=True, text=True, check=True
     )
     assert done.stdout == "wait\nreplace 日本\n"
+    (job.parent / "out" / "tiny-F16.gguf").write_text("edited")
+    with pytest.raises(tunecast.InputError, match="not the file that was checked"):
+        tunecast.chat(job, "Hello")
+
+
+def test_the_gate_compares_with_this_folders_release_though_another_project_has_its_name(job):
+    tunecast.run(job)
+    for seed in range(3):
+        tunecast.run(job, ["output=theirs", "export.quants=[Q8_0]", f"export.metadata.custom.n={seed}"])
+    maintenance.collect(Store())
+    gated = tunecast.run(job, ["gate.metric=loss", "export.metadata.custom.n=ours"])
+    assert "for release 2:" in next(check.detail for check in gated.checks if check.name == "gate")
+
+
+def test_a_release_is_restored_without_its_merged_folder_once_that_is_freed(job, gguf):
+    tunecast.run(job, ["export.merged=true"])
+    tunecast.run(job, ["export.metadata.custom.n=1"])
+    maintenance.collect(Store())
+    releases.restore(load_config(job), 2)
+    assert (job.parent / "out" / "tiny-F16.gguf").read_bytes() == gguf.read_bytes()

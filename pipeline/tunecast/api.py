@@ -15,8 +15,8 @@ from tunecast.sources import tables
 from tunecast.store.artifacts import Store
 
 Overrides = Sequence[str]
-Rows = Iterable[dict[str, Any]]
 Location = str | os.PathLike[str]
+Rows = Iterable[dict[str, Any]] | Location
 
 
 def run(
@@ -32,8 +32,8 @@ def run(
     """Run everything that is not cached, up to and with the stage `until`.
 
     `config` is a YAML file or a mapping, and `overrides` are `key=value` texts. `train` and `eval` take a
-    `datasets.Dataset` or any rows, in place of `data.train` and `data.eval`. A failure raises a `TunecastError`,
-    or with `check=False` returns a result whose `ok` is false.
+    `datasets.Dataset`, a DataFrame, any rows or a path, in place of `data.train` and `data.eval`. A failure raises a
+    `TunecastError`, or with `check=False` returns a result whose `ok` is false.
     """
     return _checked(execute(config, _with_rows(overrides, train, eval), redo=redo, until=until), check)
 
@@ -59,17 +59,19 @@ def preview(
     config: ConfigSource, overrides: Overrides = (), *, rows: int | None = 3, train: Rows | None = None
 ) -> Preview:
     """The first `rows` rows as the model sees them, or all with None."""
+    if not isinstance(rows, int | None):
+        raise InputError(f"rows is a number, or None for all, not {rows!r}.")
     return previewing.preview(config, _with_rows(overrides, train, None), rows)
 
 
 def verify(file: Location, *, against: Location | None = None) -> Result:
     """Check any GGUF, alone or against a model folder or hub id. Failed checks make `ok` false and do not raise."""
-    return rescue.verify(Path(file), None if against is None else os.fspath(against))
+    return rescue.verify(Path(file).expanduser(), None if against is None else os.fspath(against))
 
 
 def repair(file: Location, *, tokenizer: Location, output: Location) -> Result:
     """Copy a GGUF with its tokenizer, template and stop tokens rewritten from a model, and verify the copy."""
-    return _checked(rescue.repair(Path(file), os.fspath(tokenizer), Path(output)), True)
+    return _checked(rescue.repair(Path(file).expanduser(), os.fspath(tokenizer), Path(output).expanduser()), True)
 
 
 def chat(config: ConfigSource, message: str, overrides: Overrides = (), *, quant: str | None = None) -> str:
@@ -87,7 +89,12 @@ def _with_rows(overrides: Overrides, train: Rows | None, held_out: Rows | None) 
     if isinstance(overrides, str):
         raise InputError('overrides is a list of texts, as in ["train.rank=32"].')
     given = {"data.train": train, "data.eval": held_out}
-    return [*overrides, *(f"{key}={tables.keep(rows, Store())}" for key, rows in given.items() if rows is not None)]
+    named = {
+        key: rows if isinstance(rows, str | os.PathLike) else tables.keep(rows, Store())
+        for key, rows in given.items()
+        if rows is not None
+    }
+    return [*overrides, *(f"{key}={file}" for key, file in named.items())]
 
 
 def _checked(result: Result, check: bool) -> Result:

@@ -1,5 +1,6 @@
 """One function for each command. Each returns the fields of its JSON reply, and its text for a person."""
 
+import shlex
 import sys
 from argparse import Namespace
 from typing import Any
@@ -47,7 +48,7 @@ def init(options: Namespace) -> Reply:
 
     path, guesses = starter.write_config(options.data, options.output, options.model)
     return {"config": str(path), "warnings": guesses}, "\n".join(
-        [f"Wrote {path}.", *guesses, f"Next: tunecast preview {path}"]
+        [f"Wrote {path}.", *guesses, f"Next: tunecast preview {shlex.quote(str(path))}"]
     )
 
 
@@ -105,17 +106,11 @@ def releases(options: Namespace) -> Reply:
     from tunecast.job.releases import history
 
     listed = history(load_config(options.config, options.overrides))
-    rows = [["Release", "Published", "Files", ""]]
+    rows = [["Release", "Published", "Files", "To", ""]]
     for each in listed:
         files = ", ".join(f"{file['quant']} {file['sha256'][:8]}" for file in each["files"]) or "removed by cache gc"
-        rows.append(
-            [
-                each["number"],
-                each["created"][:16].replace("T", " "),
-                files,
-                "in the output folder" * each["current"],
-            ]
-        )
+        when = each["created"][:16].replace("T", " ")
+        rows.append([each["number"], when, files, each["output"], "in the output folder" * each["current"]])
     return {"releases": listed}, text.table(rows)
 
 

@@ -21,6 +21,16 @@ MAX_VALUES = 100_000
 FROM_ENVIRONMENT = "env:"
 """An override `env:NAME` stands for the `key=value` in that variable, which keeps a secret out of Prefect's records."""
 OTHER_NAMES = {"r": "rank", "lora_alpha": "alpha", "num_train_epochs": "epochs"}
+SET_ELSEWHERE = {
+    **dict.fromkeys(("bf16", "fp16", "dtype"), "train.precision"),
+    **dict.fromkeys(("load_in_4bit", "qlora"), "train.base"),
+    "per_device_train_batch_size": "train.batch_size",
+    "lr": "train.learning_rate",
+    "output_dir": "output",
+    "base_model": "model",
+    "sequence_len": "train.max_length",
+}
+"""Other tools' settings, and ours for the same thing."""
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 DATA_SUFFIX = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|xlsx?|txt|md|gz|bz2|xz|zip|zst)$", re.IGNORECASE)
 
@@ -101,6 +111,8 @@ def _apply(override: str, settings: dict[str, Any]) -> str | None:
     if not equals:
         return f"{override}: an override is written key=value, as in train.rank=32"
     path = key.strip().split(".")
+    if path[0] == "train" and len(path) == 2:
+        path[1] = OTHER_NAMES.get(path[1], path[1])
     kind = _type_at(path[:2])
     if typing.get_origin(kind) is dict and len(path) > 2:
         path, kind = [*path[:2], ".".join(path[2:])], str
@@ -189,7 +201,7 @@ def _missing(settings: dict[str, Any]) -> list[str]:
 def _explain(problem: Mapping[str, Any]) -> str:
     path = [str(part) for part in problem["loc"] if isinstance(part, str)]
     if problem["type"] == "extra_forbidden":
-        return f"{'.'.join(path)} is not a setting. Did you mean {_nearest(path)}?"
+        return f"{'.'.join(path)} is not a setting. Did you mean {SET_ELSEWHERE.get(path[-1]) or _nearest(path)}?"
     while len(path) > 1 and _type_at(path) is None:
         path.pop()
     key = ".".join(path)

@@ -36,7 +36,7 @@ def _quant(name: str) -> str:
         return AUTO
     known = ALIASES.get(name.upper(), name.upper())
     if known not in QUANTS:
-        nearest = difflib.get_close_matches(known, QUANTS, 1, 0)[0]
+        nearest = f"{known}_K_M" if f"{known}_K_M" in QUANTS else difflib.get_close_matches(known, QUANTS, 1, 0)[0]
         raise ValueError(f"{name} is not a quantization type. Did you mean {nearest}? Types: {', '.join(QUANTS)}")
     return known
 

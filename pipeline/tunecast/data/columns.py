@@ -2,14 +2,16 @@
 
 import functools
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tunecast.data.readers import Number
+from tunecast.data.readers.json_rows import Number
 from tunecast.errors import InputError
 
-_FIELD = r"\{([^{}\"':\n]*[^{}\"':\s][^{}\"':\n]*)\}"
+_BRACED = r"\{(?!\s*\})([^{}\n]+)\}"
+_LIKE_JSON = re.compile(r"[\":]|(?<!\w)'")
 
 
 class BadRow(InputError):
@@ -34,18 +36,24 @@ def as_text(value: Any) -> str:
         return value or ""
     if isinstance(value, Number):
         return value.text
+    if isinstance(value, float) and math.isnan(value):
+        return ""
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else str(value)
 
 
 class Pattern:
-    """Text with {column} fields. Other braces are literal, so a JSON answer can be typed as it is."""
+    """Text with {column} fields. Other braces are literal, so a JSON answer can be typed as it is.
+
+    Braces around what looks like JSON are a field too if a column has just that name, or if there is no other field.
+    """
 
     def __init__(self, setting: str, text: str) -> None:
         self.setting = setting
-        doubled = "{{" in text and not re.search("[{}]", re.sub(rf"\{{\{{|\}}\}}|{_FIELD}", "", text))
-        self._finder = re.compile(rf"\{{\{{|\}}\}}|{_FIELD}" if doubled else _FIELD)
+        doubled = "{{" in text and not re.search("[{}]", re.sub(rf"\{{\{{|\}}\}}|{_BRACED}", "", text))
+        self._finder = re.compile(rf"\{{\{{|\}}\}}|{_BRACED}" if doubled else _BRACED)
         self._text = text
-        self.fields = [found[1] for found in self._finder.finditer(text) if found[1]]
+        self._braced = [found[1] for found in self._finder.finditer(text) if found[1]]
+        self.fields = [name for name in self._braced if not _LIKE_JSON.search(name)] or self._braced
 
     def missing(self, names: Iterable[str]) -> list[str]:
         known = set(map(plain, names))
@@ -55,7 +63,7 @@ class Pattern:
         """One pass over the pattern, so that braces inside a cell are never read as a field."""
         if absent := self.missing(row):
             raise BadRow(f"it has no {absent[0]}")
-        cells = {name: as_text(cell(row, name)) for name in self.fields}
+        cells = {name: as_text(cell(row, name)) for name in self._braced if plain(name) in map(plain, row)}
         if cells and not any(text.strip() for text in cells.values()):
             raise BadRow(f"{self.fields[0]} is empty")
-        return self._finder.sub(lambda found: cells[found[1]] if found[1] else found[0][0], self._text)
+        return self._finder.sub(lambda found: cells.get(found[1], found[0]) if found[1] else found[0][0], self._text)

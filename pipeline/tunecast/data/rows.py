@@ -7,9 +7,9 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from tunecast import progress
-from tunecast.data import readers
 from tunecast.data.columns import BadRow
 from tunecast.data.encode import Encoded, encode
+from tunecast.data.readers import files, lines
 from tunecast.data.shapes import Columns, Conversation, Shapes
 from tunecast.errors import InputError
 from tunecast.results import DroppedRow
@@ -88,8 +88,8 @@ class Walk:
             found.insert(0, f"{self.dropped_count:,} row(s) are left out:{named}{more}")
         return found
 
-    def _recognised(self, source: DataFile) -> Iterator[readers.Row]:
-        rows = readers.read(source, self.shapes.fits)
+    def _recognised(self, source: DataFile) -> Iterator[lines.Row]:
+        rows = files.read(source, self.shapes.fits)
         opening = list(itertools.islice(rows, ROWS_TO_RECOGNISE))
         objects = [cells for _, cells in opening if isinstance(cells, dict)]
         if objects and not any(map(self.shapes.fits, objects)):

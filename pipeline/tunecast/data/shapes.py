@@ -8,7 +8,7 @@ from typing import Any
 
 from tunecast.config.schema import DataSettings
 from tunecast.data.columns import BadRow, Pattern, as_text, cell, plain
-from tunecast.data.readers import too_nested
+from tunecast.data.readers.json_rows import too_nested
 from tunecast.errors import InputError
 from tunecast.tokenizer.template import Message
 
@@ -16,7 +16,7 @@ MAX_TURNS = 500
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PAIRS = (
     ("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"),
-    ("question", "answer"), ("input", "output"),
+    ("question", "answer"), ("question", "response"), ("input", "output"),
 )  # fmt: skip
 BESIDE_TEXT = {"text", "id", "meta", "metadata", "source", "url", "title", "timestamp", "date", ""}
 ROLES = {
@@ -66,7 +66,7 @@ class Shapes:
         return raw or bool(known & set(CHAT_COLUMNS)) or any(known >= set(pair) for pair in PAIRS)
 
     def misfit(self, names: Iterable[str], file: str) -> InputError:
-        names = [name.strip() for name in names]
+        names = [" ".join(name.split()) for name in names]
         columns = f"Its columns are: {', '.join(name[:40] for name in names[:30])}."
         for pattern in self.patterns.values():
             if missing := pattern.missing(names):
@@ -79,7 +79,7 @@ class Shapes:
         )
 
     def read(self, row: Any) -> Conversation | str:
-        if not isinstance(row, dict):
+        if not isinstance(row := as_object(row), dict):
             raise BadRow("it is not an object with named fields")
         if all(isinstance(value, str) and plain(value) == plain(name) for name, value in row.items()):
             raise BadRow("it repeats the header" if row else "it is empty")
@@ -98,7 +98,8 @@ class Shapes:
             return as_text(cell(row, "text"))
         else:
             raise BadRow(f"it has no messages, prompt and answer, or text; its fields are {', '.join(row)[:200]}")
-        return self._finish(turns, cell(row, "system"), cell(row, "tools") or cell(row, "functions"))
+        system = cell(row, "system") or cell(row, "system prompt")
+        return self._finish(turns, system, cell(row, "tools") or cell(row, "functions"))
 
     def _finish(self, turns: list[Any], system: Any, tools: Any) -> Conversation:
         if len(turns) > MAX_TURNS:
@@ -114,6 +115,11 @@ class Shapes:
             raise BadRow("it starts with an answer, so there is no prompt")
         _link_calls(messages)
         return Conversation(messages, [_tool(tool) for tool in _structure(tools, "tools")] if tools else [])
+
+
+def as_object(row: Any) -> Any:
+    """A row may be a bare list of messages."""
+    return {"messages": row} if _are_turns(row) else row
 
 
 def _turn(role: str, content: Any) -> Message:
@@ -179,6 +185,8 @@ def _message(turn: Any) -> Message:
         calls, message = message["content"], _turn("assistant", "")
     if message["role"] == "tool":
         return message | {key: as_text(turn[key]) for key in ("name", "tool_call_id") if key in turn}
+    if message["role"] == "user" and not message["content"].strip():
+        raise BadRow("a user turn is empty")
     if message["role"] != "assistant":
         return message
     if calls:

@@ -1,12 +1,10 @@
 """Runs the job to a result. A failure becomes a result too, with a report and the stages that were not reached."""
 
 import contextlib
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from tunecast import progress
-from tunecast.config.load import ConfigSource, load_config
+from tunecast.config.load import ConfigSource
 from tunecast.config.quants import AUTO
 from tunecast.config.schema import Config
 from tunecast.engine.runner import Mode, Reached, Rebuilt, Runner, WorkToDo, Wrap, call_directly
@@ -14,25 +12,12 @@ from tunecast.engine.stage import ORDER
 from tunecast.errors import InputError, TunecastError
 from tunecast.job import steps
 from tunecast.job.choosing import NotMeasured
+from tunecast.job.recorded import open_config
 from tunecast.llamacpp.tools import Tools
 from tunecast.report import page
 from tunecast.results import Result, StageResult
-from tunecast.store import files, maintenance, records
+from tunecast.store import files
 from tunecast.store.artifacts import Store
-
-
-def open_config(source: ConfigSource, overrides: Sequence[str], store: Store) -> tuple[Config, str | None]:
-    """`source` may also be an adapter's id, whose recorded config is then used."""
-    if isinstance(source, str) and re.fullmatch(r"(train/)?[0-9a-f]{8,32}", source) and not Path(source).exists():
-        adapter = maintenance.adapter_named(store, source)
-        record = next((each for each in records.runs(store) if each.artifacts["adapter"] == adapter), None)
-        if record is None:
-            raise InputError(
-                f"{adapter} has no run record. Export its folder with adapter={store.home(adapter)}/files/adapter"
-            )
-        settings = {key: value for key, value in record.config.items() if key != "output"}
-        return load_config(settings, overrides), adapter
-    return load_config(source, overrides), None
 
 
 def execute(

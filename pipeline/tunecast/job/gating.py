@@ -50,7 +50,7 @@ def gate(job: Exporting, export: Export) -> Findings:
     sign = -1 if name == "loss" and not script else 1
     stated = (
         f"{name} is {sign * sum(new) / sum(weights):.4f}, against {sign * sum(old) / sum(weights):.4f} for {older[1]}: "
-        f"worse by {drop:+.4f} (95% interval {low:+.4f} to {high:+.4f}, "
+        f"a drop of {drop:+.4f} (95% interval {low:+.4f} to {high:+.4f}, "
         f"{len(new)} rows, limit {config.gate.max_drop:g})"
     )
     findings.add("gate", stated if drop > config.gate.max_drop and low > 0 else None, stated)
@@ -62,12 +62,16 @@ def gate(job: Exporting, export: Export) -> Findings:
 
 
 def _rival(job: Exporting, export: Export) -> tuple[Content, str] | None:
-    """The named file, or the last published one of the same type. A file is never its own rival."""
+    """The named file, or the last published one of the same type. A file is never its own rival.
+
+    This output folder's releases come first, since another project may use the same name.
+    """
     assert job.config.gate
     if job.config.gate.against:
         return Content.of_file(Path(job.config.gate.against)), Path(job.config.gate.against).name
     store = job.run.store
-    for number, release in reversed(list(enumerate(records.releases(store, job.config.name), 1))):
+    here, history = str(job.config.output), enumerate(records.releases(store, job.config.name), 1)
+    for number, release in sorted(history, key=lambda each: (each[1].output == here, each[0]), reverse=True):
         bundle = store.find(release.bundle)
         published = bundle.facts["files"] if bundle else {}
         if export.stamped.manifest.id in published.values():
@@ -78,5 +82,5 @@ def _rival(job: Exporting, export: Export) -> tuple[Content, str] | None:
         file = store.find(chosen) if chosen else None
         if not file or store.damage(file):
             raise InputError(f"The gate cannot find release {number} in the store. Name a file with gate.against.")
-        return file.part(MODEL), f"release {number}"
+        return file.part(MODEL), f"release {number}" + f" in {release.output}" * (release.output != here)
     return None

@@ -10,7 +10,7 @@ from tunecast import progress
 from tunecast.checks import any_file
 from tunecast.config.schema import Config
 from tunecast.errors import CheckError, InputError, StageError
-from tunecast.job.conversation import published
+from tunecast.job.releases import published, require_as_written
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.tools import Tools
 from tunecast.store import output
@@ -28,6 +28,8 @@ def push(config: Config, repository: str, public: bool, with_report: bool, large
     if not hub.get_token():
         raise InputError("Pushing needs a token with write access. Run `hf auth login`, or set HF_TOKEN.")
     names = [name for name in output.written(config.output) if with_report or name not in WITH_ROWS]
+    for name in set(names) - set(output.EDITABLE):
+        require_as_written(config, name)
     with tempfile.TemporaryDirectory(dir=config.output.parent, prefix=".tunecast-") as folder:
         uploads = {name: config.output / name for name in names if (config.output / name).is_file()}
         for name, path in list(uploads.items()):

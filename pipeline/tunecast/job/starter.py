@@ -5,13 +5,15 @@ import json
 import math
 import os
 import re
+import shlex
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tunecast.config.schema import Source
-from tunecast.data import readers
 from tunecast.data.columns import as_text, plain
-from tunecast.data.shapes import Columns, Shapes
+from tunecast.data.readers import files
+from tunecast.data.shapes import Columns, Shapes, as_object
 from tunecast.errors import InputError
 from tunecast.sources import tables
 from tunecast.store.artifacts import Store
@@ -20,8 +22,16 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS_READ = 20_000
 LEAST_STEPS = 100
 BATCH = 16
-ASKS = re.compile(r"\b(question|prompt|instruction|input|text|query|message|request|source|sentence|review|body)\b")
-ANSWERS = re.compile(r"\b(answer|response|completion|output|reply|label|category|intent|target|class|summary)\b")
+# Words in a column's name, the most telling first.
+ASKS = (
+    "question", "prompt", "instruction", "query", "message", "request", "text", "input", "sentence", "review", "body",
+    "source",
+)  # fmt: skip
+ANSWERS = (
+    "answer", "response", "completion", "output", "reply", "chosen", "summary", "target", "label", "category", "intent",
+    "class",
+)  # fmt: skip
+NEITHER = re.compile(r"\bid$|^system( prompt| message)?$|^rejected\b|^unnamed: \d+$")
 
 
 def write_config(data: str, target: Path | None, model: str | None) -> tuple[Path, list[str]]:
@@ -33,7 +43,8 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
     if target.exists():
         raise InputError(f"{target} is there already. Name another with -o.")
     shapes = Shapes(Columns())
-    rows = [row for _, row in itertools.islice(readers.read(file, shapes.fits), ROWS_READ) if isinstance(row, dict)]
+    read = (as_object(row) for _, row in itertools.islice(files.read(file, _is_header), ROWS_READ))
+    rows = [row for row in read if isinstance(row, dict)]
     if not rows:
         raise InputError(f"{file.label} has no rows.")
     mapping, guesses = "  # The rows are in a known chat or text format, so they need no mapping.\n", []
@@ -46,10 +57,10 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
         guesses.append(
             f"The model will read {{{asked}}} and learn to write {{{answered}}}. Change that if it is wrong."
         )
-    longest = max(len(json.dumps(row, ensure_ascii=False, default=str).encode()) for row in rows)
+    longest = max(len(json.dumps(row, ensure_ascii=False, default=str).encode(errors="replace")) for row in rows)
     model = os.path.abspath(model) if model and Path(model).is_dir() else model  # noqa: PTH100
     text = _TEXT.format(
-        command=" ".join(str(target).split()),
+        command=shlex.quote(" ".join(str(target).split())),
         name=_quoted(name),
         model=_quoted(model or DEFAULT_MODEL),
         data=_quoted(data if remote else os.path.relpath(data, target.parent)),
@@ -68,20 +79,27 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def _named(names: Iterable[str], words: Sequence[str]) -> str | None:
+    short = [(name, parts) for name in names if len(parts := re.findall(r"\w+", plain(name))) <= 3]
+    return next((name for word in words for name, parts in short if word in parts), None)
+
+
+def _is_header(names: Sequence[str]) -> bool:
+    asked, answered = _named(names, ASKS), _named(names, ANSWERS)
+    return Shapes(Columns()).fits(names) or bool(asked and answered and asked != answered)
+
+
 def _guess_columns(rows: list[dict[str, Any]]) -> tuple[str, str]:
     """By name where a name tells, and otherwise the longest text as the prompt and the last column as the answer."""
-    names = [name for name in rows[0] if name.strip() and not re.search(r"\bid$", plain(name))]
+    names = [name for name in rows[0] if name.strip() and not NEITHER.search(plain(name))]
     if len(names) < 2:
         raise InputError(f"A prompt and an answer need two columns, and the file has: {', '.join(rows[0])}.")
-    answered = next((name for name in names if ANSWERS.search(plain(name))), None)
-    others = sorted(
-        (name for name in names if name != answered),
-        key=lambda name: -sum(len(as_text(row.get(name))) for row in rows),
-    )
-    asked = next(
-        (name for name in others if ASKS.search(plain(name))), others[0] if answered or len(names) > 2 else names[0]
-    )
-    return asked.strip(), (answered or [name for name in names if name != asked][-1]).strip()
+    answered = _named(names, ANSWERS)
+    others = [name for name in names if name != answered]
+    others.sort(key=lambda name: -sum(len(as_text(row.get(name))) for row in rows))
+    asked = _named(others, ASKS) or (others[0] if answered or len(names) > 2 else names[0])
+    answered = answered or [name for name in names if name != asked][-1]
+    return " ".join(asked.split()), " ".join(answered.split())
 
 
 _TEXT = """\

@@ -10,14 +10,13 @@ from tunecast.checks.record import Reference, ReferenceRow
 from tunecast.config.schema import Config
 from tunecast.data.encode import Example
 from tunecast.errors import InputError
-from tunecast.job.conversation import published, published_file
+from tunecast.job.releases import current, published, published_file
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp import vocabulary as fields
 from tunecast.ollama import modelfile
 from tunecast.ollama.client import Ollama
 from tunecast.report.card import ollama_name
 from tunecast.results import Answers, Findings, Result
-from tunecast.store import output, records
 from tunecast.store.artifacts import Store
 
 ROWS = 20
@@ -27,7 +26,7 @@ LEAST_AGREEMENT = 0.8
 
 def create(config: Config, name: str | None, quant: str | None) -> tuple[Result, str]:
     report, name = published(config), name or ollama_name(config.name)
-    path = published_file(report, quant)
+    path = published_file(config, report, quant)
     file, header, rows = (
         next(each for each in report.files if each.path == path),
         headers.read(path),
@@ -53,13 +52,9 @@ def create(config: Config, name: str | None, quant: str | None) -> tuple[Result,
 
 
 def _reference_rows(config: Config) -> list[ReferenceRow]:
-    store, seal = Store(), output.ledger(config.output).get("release")
-    for release in reversed(records.releases(store, config.name)):
-        bundle = store.find(release.bundle)
-        reference = store.find(next(each for each in release.artifacts if each.startswith("reference/")))
-        if bundle and bundle.manifest.seal == seal and reference and not store.damage(reference):
-            return Reference.load(reference.path / "reference.json").rows
-    return []
+    release = current(config, store := Store())
+    reference = release and store.find(next(each for each in release.artifacts if each.startswith("reference/")))
+    return Reference.load(reference.path / "reference.json").rows if reference and not store.damage(reference) else []
 
 
 def _check_prompts(ollama: Ollama, name: str, examples: Sequence[Example], bos: str) -> Findings:

@@ -11,7 +11,7 @@ from tunecast.data.shapes import Columns
 from tunecast.engine import reasons
 from tunecast.engine.runner import Runner
 from tunecast.errors import CheckError, InputError
-from tunecast.job import resources
+from tunecast.job import recorded, resources
 from tunecast.job.origin import Origin, read_template
 from tunecast.llamacpp import native
 from tunecast.llamacpp.tools import Tools
@@ -140,6 +140,8 @@ class Training:
                 f"The adapter's tokenizer has {size:,} tokens, but the embedding has only {have:,} rows. The new rows "
                 "were not saved with the adapter, which needs modules_to_save or trainable_token_indices for that."
             )
+        if not self.run.planning:
+            recorded.remember_import(self.run.store, self.config, self.origin, adapter, tokenizer)
         return adapter, rows or max(have, tokenizer.facts["rows"])
 
     def train_stage(self, tokenizer: Artifact, data: Artifact, fetch: bool) -> Train:
@@ -229,7 +231,7 @@ class Training:
         made = {"tokenizer": tokenizer, "data": data, "adapter": adapter, "reference": reference}
         record = records.RunRecord(
             name=self.config.name,
-            config=_without_secrets(self.config),
+            config=recorded.stored_config(self.config),
             settings=self._settings(),
             dataset=self._dataset,
             artifacts={role: artifact.manifest.id for role, artifact in made.items() if artifact},
@@ -246,19 +248,29 @@ class Training:
         return digest([sources, columns, config.train.max_length, describe(config.train.recipe()), describe(tokenizer)])
 
     def _record(self) -> records.RunRecord | None:
-        """The newest run with these settings and, if the dataset is here, its bytes. One of this name comes first."""
+        """The newest run with these settings and this dataset: by its bytes if it is here, or else by its place."""
         found = records.runs(self.run.store)
         if self.adapter_id:
             return next(record for record in found if record.artifacts["adapter"] == self.adapter_id)
         found = [each for each in found if each.settings == self._settings() and self._dataset in ([], each.dataset)]
-        named = [each for each in found if each.name == self.config.name]
-        # Under another name, equal settings may belong to another team's dataset.
-        return next(iter(named or (found if len({tuple(each.dataset) for each in found}) == 1 else ())), None)
+        place = recorded.dataset_place(recorded.stored_config(self.config))
+        found = [each for each in found if recorded.dataset_place(each.config) == place] or found
+        found = [each for each in found if each.name == self.config.name] or found
+        # One file that has changed over time is one project. Several files with equal settings may be several.
+        places = {recorded.dataset_place(each.config): each.artifacts["adapter"] for each in reversed(found)}
+        if len(places) > 1 and len({tuple(each.dataset) for each in found}) > 1:
+            listed = "".join(f"\n  {adapter}, trained on {where}" for where, adapter in places.items())
+            raise InputError(
+                f"{place} is not here, and runs on several datasets have these settings. "
+                f"Name the adapter, as in `tunecast export ID`:{listed}"
+            )
+        return next(iter(found), None)
 
     def _recorded_data(self, why: str) -> Artifact:
         record = self._record()
         assert record
-        self._tell(f"{why}, so the rows recorded for {record.name} on {record.created[:10]} are used.")
+        place = recorded.dataset_place(record.config)
+        self._tell(f"{why}, so the rows that {record.name} read from {place} on {record.created[:10]} are used.")
         return self.run.adopt(record.artifacts["data"], "data")
 
     def _tell(self, text: str) -> None:
@@ -283,13 +295,3 @@ def reference(run: Runner, stage: RecordReference, name: str) -> Artifact:
     if longer := [each for each in siblings if each.manifest.inputs["samples"] > stage.samples]:
         return run.step(dataclasses.replace(stage, samples=longer[0].manifest.inputs["samples"]), name)
     return run.step(dataclasses.replace(stage, shorter=siblings[-1].part("reference.json")), name)
-
-
-def _without_secrets(config: Config) -> dict[str, object]:
-    """A data URL may hold a token."""
-    from tunecast.sources.download import public
-
-    stored = config.model_dump(mode="json", exclude_unset=True)
-    for source in (source for key in ("train", "eval") for source in stored.get("data", {}).get(key, ())):
-        source["path"] = public(source["path"])
-    return stored

@@ -55,11 +55,11 @@ def checks(result: Result) -> str:
 
 def example(result: Result) -> list[str]:
     """One held-out row, with what the base and the last file say to it."""
-    quant = result.files[-1].quant
+    quant = [file.quant for file in result.files if file.quant != "LoRA"][-1]
     row = next((each for each in result.answers if {"base", quant} <= each.answers.keys()), None)
     if row is None:
         return []
-    said = {"Held-out row": row.prompt, "untuned base": row.answers["base"], quant: row.answers[quant]}
+    said = {"Prompt": row.prompt, "untuned base": row.answers["base"], quant: row.answers[quant]}
     return [table([[name, " ".join(text.split())[:100]] for name, text in said.items()])]
 
 

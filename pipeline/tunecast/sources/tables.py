@@ -4,7 +4,7 @@ import glob
 import json
 import urllib.parse
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,16 +51,27 @@ def resolve(sources: Sequence[Source], split: str, store: Store, fetch: bool) ->
 
 def keep(rows: Iterable[dict[str, Any]], store: Store) -> Path:
     """Save rows given in Python, such as a `datasets.Dataset`, as a file that a config can name."""
+    if isinstance(rows, Mapping):
+        raise InputError(
+            f"Give a list of rows, or one split of a dataset, not a mapping of {', '.join(map(str, rows))[:200]}."
+        )
+    if hasattr(rows, "iterrows"):
+        rows = rows.to_dict("records")  # type: ignore[attr-defined]
     features = getattr(rows, "features", None) or {}
     labels = {name: kind.names for name, kind in features.items() if hasattr(kind, "names")}
-    rows = (without_nulls(with_label_names(dict(row), labels)) for row in rows)
+    rows = (without_nulls(with_label_names(dict(row), labels)) if isinstance(row, Mapping) else row for row in rows)
     draft = store.root / "downloads" / f"{uuid.uuid4().hex}.partial"
     draft.parent.mkdir(parents=True, exist_ok=True)
     with draft.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+        file.writelines(json.dumps(row, default=_plain) + "\n" for row in rows)
     target = draft.parent / hash_file(draft) / "dataset.jsonl"
     target.parent.mkdir(exist_ok=True)
     return draft.replace(target)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's arrays and numbers become Python's, and anything else its text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def without_nulls(value: Any) -> Any:
@@ -87,7 +98,9 @@ def _local(name: str) -> list[Path]:
     # Excel leaves `~$` lock files beside an open workbook, and macOS leaves `._` files on shared disks.
     matches = [file for file in matches if file.is_file() and not file.name.startswith(("~$", "."))]
     if not matches:
-        raise MissingData(f"No data file at {name}. A path in a config is relative to the config file.")
+        raise MissingData(
+            f"No data file at {name}. A path is relative to the config file, or in an override to the working folder."
+        )
     return matches
 
 

@@ -1,6 +1,7 @@
 """`tunecast cache`: lists, checks and cleans the store."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -30,7 +31,9 @@ def _users(store: Store, releases_kept: int | None = None) -> dict[str, list[str
     published = records.releases(store)
     for name in dict.fromkeys(release.name for release in published):
         numbered = list(enumerate((release for release in published if release.name == name), 1))
-        for number, release in numbered[-(releases_kept or len(numbered)) :]:
+        # The last release of each output folder is what a gate there compares with.
+        live = {each[1].output: each for each in numbered if Path(each[1].output).is_dir()}
+        for number, release in [*numbered[-(releases_kept or len(numbered)) :], *live.values()]:
             for artifact in release.artifacts:
                 users.setdefault(artifact, []).append(f"{name} release {number}")
     return users

@@ -38,6 +38,10 @@ def written(folder: Path) -> dict[str, list[str]]:
     return {name: listed[name] for name in inside}  # type: ignore[index]
 
 
+def is_as_written(folder: Path, name: str) -> bool:
+    return (folder / name).is_file() and file_digest(folder / name) in written(folder).get(name, ())
+
+
 def difference(folder: Path, bundle: Artifact) -> str | None:
     """Why the folder does not hold this release, if it does not."""
     if ledger(folder).get("release") != bundle.manifest.seal:
@@ -80,6 +84,8 @@ def _deliver(store: Store, bundle: Artifact, folder: Path) -> None:
         for name in present.keys() - kept:
             if present[name] in old.get(name, ()):
                 (folder / name).unlink()
+                if name.endswith(".gguf") and name not in new:
+                    progress.say(f"{name} was of an earlier release, and is removed. The store still has it.")
                 with contextlib.suppress(OSError):
                     (folder / name).parent.rmdir()
             elif name in new:

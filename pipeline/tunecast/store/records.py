@@ -47,8 +47,8 @@ def runs(store: Store) -> list[RunRecord]:
 
 
 def save_release(store: Store, release: Release) -> None:
-    earlier = releases(store, release.name)
-    if not earlier or (earlier[-1].bundle, earlier[-1].output) != (release.bundle, release.output):
+    earlier = [each for each in releases(store, release.name) if each.output == release.output]
+    if not earlier or earlier[-1].bundle != release.bundle:
         store.write_note(f"releases/{digest([release.name, release.created])}.json", release.model_dump())
 
 
