@@ -10,10 +10,11 @@ import bitsandbytes
 import pytest
 import torch
 import transformers
-from kit import tiny
+from kit import programs, tiny
 from safetensors.torch import load_file
 
 import tunecast
+from tunecast import processes
 from tunecast.config.schema import Machine, Recipe
 from tunecast.data import packed as packed_rows
 from tunecast.data.packed import Tokens
@@ -330,6 +331,20 @@ def test_two_processes_give_the_adapter_of_one_at_the_same_effective_batch(job, 
         )
 
     assert 0 < distance(adapter("train.processes=2"), adapter()) < 1e-3
+
+
+@pytest.mark.full
+def test_two_nodes_with_their_own_stores_give_the_adapter_of_one_and_node_0_exports(job, tmp_path):
+    alike = ["train.max_steps=12", "train.precision=fp32"]
+    command = ["run", job, *alike, "train.nodes=2", f"train.main_address=127.0.0.1:{processes.free_port()}"]
+    other, _ = programs.start(
+        *command, "train.node_rank=1", "--no-prefect", log=tmp_path / "log", env={"TUNECAST_STORE": str(tmp_path / "1")}
+    )
+    reply = programs.tunecast(*command, "--no-prefect")
+    assert reply["ok"] and other.wait(120) == 0 and "Node 0 exports" in (tmp_path / "log").read_text()
+    alone = tunecast.run(job, alike, until="train", redo="train").stages[-1].path
+    weights = "adapter/adapter_model.safetensors"
+    assert 0 < distance(job.parent / "out" / weights, alone / weights) < 1e-3
 
 
 @pytest.mark.gpu
