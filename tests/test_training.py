@@ -110,10 +110,11 @@ def test_packed_nf4_layers_are_fused_with_bitsandbytes_own_loss_and_gradients(mo
     assert "forward" in vars(mlp) and isinstance(mlp.up_proj.base_layer, bitsandbytes.nn.Linear4bit)
 
 
-def test_in_bf16_the_fast_path_is_as_near_to_float32_as_the_plain_path(model):
+@pytest.mark.parametrize("lengths", [(9, 12, 40), (9, 200)])
+def test_in_bf16_the_fast_path_is_as_near_to_float32_as_the_plain_path(model, lengths):
     def measure(dtype, fast):
         tuned = adapted(loading.load(Base(Content("", model), "nf4"), 512, "cpu", dtype))
-        inner, batch = tuned.get_base_model(), rows((9, 12, 40))
+        inner, batch = tuned.get_base_model(), rows(lengths)
         if fast:
             fused.fuse(tuned)
 

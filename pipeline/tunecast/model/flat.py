@@ -18,6 +18,8 @@ FAMILIES = {
 _NAME = "tunecast_rows"
 _SPARE_AREA = 40 * 40
 """Rows share an attention call while padding them to one length costs less than a call of this size."""
+_SHORT_ROW = 192
+"""On a CPU, torch's attention on fewer tokens than this trains faster in float32 than in bf16, by up to four times."""
 
 
 @dataclass
@@ -91,6 +93,15 @@ def flatten(rows: Sequence[Tokens], device: Any, share: bool = True) -> Batch:
     )
 
 
+def _fused_attention(q: Any, k: Any, v: Any, visible: Any, dropout: float, scale: float | None) -> torch.Tensor:
+    options: dict[str, Any] = {"is_causal": visible is None, "scale": scale, "enable_gqa": k.shape[1] != q.shape[1]}
+    if q.is_cpu and v.dtype == torch.bfloat16 and q.shape[2] < _SHORT_ROW and torch.is_grad_enabled():
+        with torch.autocast("cpu", enabled=False):
+            wide = functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), visible, dropout, **options)
+        return wide.to(v.dtype)
+    return functional.scaled_dot_product_attention(q, k, v, visible, dropout, **options)
+
+
 def _attend(
     module: Any, query: Any, key: Any, value: Any, mask: Any, *, batch: Batch, dropout: float = 0.0, **options: Any
 ) -> tuple[torch.Tensor, None]:
@@ -114,16 +125,7 @@ def _attend(
             scores = (torch.tanh(q @ k.transpose(2, 3) * (scale / cap)) * cap).masked_fill(~visible, -torch.inf)
             result = functional.dropout(scores.softmax(-1, dtype=torch.float32), dropout).to(v.dtype) @ v
         else:
-            result = functional.scaled_dot_product_attention(
-                q,
-                k,
-                v,
-                visible,
-                dropout,
-                is_causal=visible is None,
-                scale=scale,
-                enable_gqa=k.shape[1] != q.shape[1],
-            )
+            result = _fused_attention(q, k, v, visible, dropout, scale)
         results.append(result.transpose(1, 2).flatten(0, 1))
     joined = torch.cat(results) if len(results) > 1 else results[0]
     return (joined if batch.places is None else joined.index_select(0, batch.places))[None].contiguous(), None
