@@ -1,0 +1,136 @@
+"""What was released keeps working: its public surface, its cache keys, and the stores that it wrote."""
+
+import datetime
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+from kit import programs
+from releases.surface import surface
+
+import tunecast
+from tunecast.config.schema import TrainSettings
+from tunecast.data.shapes import Columns
+from tunecast.engine import stage
+from tunecast.llamacpp.toolchain import Converter, Runtime
+from tunecast.model.base import Base
+from tunecast.sources.tables import DataFile
+from tunecast.stages.adapter import ImportAdapter
+from tunecast.stages.convert import Convert
+from tunecast.stages.data import PrepareData
+from tunecast.stages.gate import ScoreForGate
+from tunecast.stages.imatrix import Imatrix
+from tunecast.stages.lora import ConvertLora
+from tunecast.stages.merge import Merge
+from tunecast.stages.preflight import Architecture, Preflight, Vocabulary
+from tunecast.stages.publish import Bundle, Entry
+from tunecast.stages.quantize import Quantize
+from tunecast.stages.reference import RecordReference
+from tunecast.stages.stamp import Serving, Stamp
+from tunecast.stages.tokenizer import ExportTokenizer
+from tunecast.stages.train import Train
+from tunecast.stages.verify import Standard, Verify, VerifyMerged
+from tunecast.store.content import Content
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("release", sorted(HERE.glob("*.txt")), ids=lambda path: path.stem)
+def test_all_that_a_release_offered_is_still_offered(release):
+    offered, now = release.read_text().splitlines(), surface()
+    assert len(offered) > 200 and [line for line in offered if line not in now] == []
+    functions = {line.partition("(")[0] for line in offered}
+    newly_required = [line for line in now if line.endswith("required") and line not in offered]
+    assert [line for line in newly_required if line.partition("(")[0] in functions] == []
+
+
+def one_of_each_kind():
+    a, b, c, d, e = (Content(letter * 32, Path()) for letter in "abcde")
+    converter, runtime = Converter("converter", Path(), Path()), Runtime("runtime", Path())
+    base, standard = Base(b, "nf4", True), Standard(a, b, c, 20, 128, 20)
+    table, columns = DataFile(b, ".csv", "Sheet", "rows.csv"), Columns("Be brief.", "{text}", "{label}")
+    unkeyed = dict.fromkeys(("micro_batch", "machine", "name", "tokenizer", "held_out", "trust_remote_code"))
+    return [
+        ExportTokenizer(a, b, ("word",), ("<|x|>",), "chatml", {"think": False}, datetime.date(2024, 7, 26), c),
+        PrepareData(a, (table,), (table,), columns, 0.05, 512, True),
+        Architecture(a, True, ("q_proj",), ("lm_head",)),
+        Vocabulary(a, b, 512, converter, runtime),
+        Preflight(a, b, runtime, c, d, True),
+        Train(a, b, 512, c, TrainSettings().recipe(), checkpoints=None, **unkeyed),
+        ImportAdapter(a, b),
+        RecordReference(a, base, 512, c, d, (2,), 20, 128, 20.0, e),
+        Merge(a, base, c, d, 512, e, "auto"),
+        Convert(a, b, "F16", converter),
+        Imatrix(a, b, runtime),
+        Quantize(a, "F16", "Q4_K_M", b, runtime),
+        Stamp(a, "Q4_K_M", b, Serving("name", "Be brief.", "{{ x }}", (2,), ("<|x|>",), (("custom.a", "b"),))),
+        Verify(a, "Q4_K_M", standard, runtime, d, True, True, e),
+        VerifyMerged(a, 512, standard, True),
+        ConvertLora(a, b, c, 512, converter),
+        ScoreForGate(a, b, 20, 128, "polite", c, runtime),
+        Bundle((Entry("a.gguf", a, "Q4_K_M"),), "Be brief.", "org/model", {"base": "nf4"}, 4096, 60, "#f", None),
+    ]
+
+
+def test_every_kind_of_stage_keeps_its_cache_key(monkeypatch):
+    monkeypatch.setattr(stage, "version", lambda library: "1.0")
+    assert [each.id for each in one_of_each_kind()] == [
+        "tokenizer/6debab56cd7f166de7927c088c3a5cf3",
+        "data/39db1ff1ccd6e71e1d21c6458c5cc513",
+        "architecture/c76d5f6ca77810243ad2f23536f1c491",
+        "vocabulary/1026d030cb0997c44bae163029dde0a2",
+        "preflight/9a44b24f655fcfc3392f50167c57675e",
+        "train/560f20bd85cd56a3e25b8a0168567dbf",
+        "adapter/6917c87e23fa32617907bd0265f82c35",
+        "reference/ebced2e6de86e245a33836a28a012ab2",
+        "merge/af31a3df27a3936ba0b938f656892e3f",
+        "convert/f895238380eb36926e2bad473d5f555e",
+        "imatrix/1adfc43f332fca639137e15cbf6689b8",
+        "quantize/8f54c81300c484d65018a96da43b5640",
+        "stamp/5447f5fc730d15e9c021f54e2e4c6bb6",
+        "verify/7433933191a21317f0d0106fae6038de",
+        "verify-merged/944c34fad1d848b93ea35aefc10824ca",
+        "lora/cb6f91b829d73d39ad57b5f76bfe4460",
+        "gate/7c6951dd2d66c15abbc42a0099787d9b",
+        "publish/a4a513f87157f3f8116a2c3e65a09811",
+    ]
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """The job of `write_store.py` as 4ea18c2 left it, moved here, and read under the library versions of its day."""
+    with tarfile.open(HERE / "format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    for note in (tmp_path / "tiny.yaml", *tmp_path.glob("store/r[ue]*s/*.json")):
+        note.write_text(note.read_text().replace("/example", str(tmp_path)))
+    versions = json.loads(next(tmp_path.glob("store/artifacts/train/*/manifest.json")).read_text())["versions"]
+    monkeypatch.setattr(stage, "version", lambda library: versions.get(library, "1.0"))
+    return tmp_path / "tiny.yaml"
+
+
+def test_a_store_of_format_1_gives_its_files_and_makes_none_of_them_again(stored, executed):
+    out = stored.parent / "out"
+    before = {path.name: path.read_bytes() for path in out.glob("*.gguf")}
+    shutil.rmtree(out)
+    tunecast.run(stored, ["export.quants=[Q4_0]", "export.imatrix=true", "export.lora=true", "gate.max_drop=1"])
+    assert len(before) == 2 and {path.name: path.read_bytes() for path in out.glob("*.gguf")} == before
+    tunecast.export({"adapter": str(out / "adapter"), "model": str(stored.parent / "base")}, until="reference")
+    assert set(executed) & {each.kind for each in one_of_each_kind()} <= {"publish", "adapter"}
+
+
+def test_a_store_of_format_1_exports_a_new_type_without_its_dataset_and_trains_nothing(stored, executed):
+    (stored.parent / "train.csv").unlink()
+    [file] = tunecast.export(stored, ["export.quants=[F16]"]).files
+    assert file.kl < 0.001 and "merge" in executed and not {"data", "train", "reference"} & set(executed)
+
+
+def test_the_output_folder_and_releases_of_format_1_still_work(stored):
+    assert tunecast.chat(stored, "My card is late.") == "wait"
+    assert [each["current"] for each in programs.tunecast("releases", stored)["releases"]] == [False, True]
+    assert programs.tunecast("cache", "check")["ok"]
+    kept = {each["id"] for each in programs.tunecast("cache", "ls")["artifacts"] if "adapter/" in each["id"]}
+    assert programs.tunecast("cache", "gc")["ok"] and programs.tunecast("restore", stored, "--release", 1)["ok"]
+    assert kept and kept <= {each["id"] for each in programs.tunecast("cache", "ls")["artifacts"]}
+    assert [path.name for path in stored.parent.glob("out/*.gguf")] == ["tiny-Q8_0.gguf"]
