@@ -35,7 +35,7 @@ test-full: $(VENV)/.ready-dev
 
 # With no network, use the Python that is there: make test-gpu BIN=/usr/bin
 test-gpu:
-	PYTHONPATH=pipeline:flows $(BIN)/python3 -m pytest -m gpu tests/test_training.py
+	PYTHONPATH=pipeline:flows $(BIN)/python3 -m pytest -m gpu tests/stages/test_training.py
 
 # BENCH names some of: train, train-long, export, verify, rows
 bench:

@@ -12,14 +12,14 @@ from benchmarks.measure import measure, python
 from tunecast.config.schema import Machine, Recipe
 from tunecast.data import packed
 from tunecast.model.base import Base
+from tunecast.stages.train.job import Job
 from tunecast.store.content import Content
-from tunecast.training.job import Job
 
 STEPS = int(os.environ.get("BENCH_STEPS", 4))
 
 
 def ours(model, rows_file, batch, steps):
-    from tunecast.training.loop import train
+    from tunecast.stages.train.loop import train
 
     folder = Path(rows_file).parent
     with packed.writer(folder / "samples") as append:

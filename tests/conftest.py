@@ -12,12 +12,12 @@ from kit import tiny  # noqa: E402
 
 import tunecast  # noqa: E402
 from tunecast.config.schema import LlamaCppSettings  # noqa: E402
-from tunecast.engine.runner import Runner  # noqa: E402
+from tunecast.engine.run import Run  # noqa: E402
 from tunecast.llamacpp.tools import Tools  # noqa: E402
 from tunecast.store import files  # noqa: E402
 
 # The API runs heavy stages in the tests' own process, which spares each the imports. The command line does not.
-Runner.isolate = False
+Run.isolate = False
 
 
 @pytest.fixture(autouse=True)
@@ -83,9 +83,9 @@ def gguf(finished):
 @pytest.fixture
 def executed(monkeypatch):
     """The kinds of the stages whose code really ran."""
-    kinds, execute = [], Runner._execute
+    kinds, execute = [], Run._execute
     monkeypatch.setattr(
-        Runner, "_execute", lambda self, stage, label: kinds.append(stage.kind) or execute(self, stage, label)
+        Run, "_execute", lambda self, stage, label: kinds.append(stage.kind) or execute(self, stage, label)
     )
     return kinds
 

@@ -1,20 +1,30 @@
 """Imports point one way, and the public surface is the one that is promised."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
+import pytest
 from kit.programs import ROOT
 
-import tunecast
+import tunecast.pipeline
+from tunecast.engine.stage import Stage
 
+PACKAGE = ROOT / "pipeline" / "tunecast"
 LAYERS = [
-    {"errors", "folders", "progress", "processes", "config", "store", "sources"},
-    {"tokenizer", "data", "llamacpp", "model", "training", "checks", "ollama", "report", "results", "engine"},
+    {"errors", "folders", "progress", "processes", "outcome", "config", "store", "sources"},
+    {"tokenizer", "data", "llamacpp", "model", "checks", "ollama", "report", "results"},
+    {"engine"},
     {"stages"},
-    {"job"},
+    {"pipeline"},
+    {"commands"},
     {"api", "__init__"},
 ]
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
 def imports(path):
@@ -25,14 +35,35 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def our_imports(path):
+    """Those inside a function count too."""
+    names = [name.removeprefix("tunecast.") for name in imports(path) if name.startswith("tunecast.")]
+    return {name if name in MODULES else name.rpartition(".")[0] for name in names}
+
+
 def test_imports_point_one_way_and_only_the_flows_know_prefect():
     level = {name: at for at, names in enumerate(LAYERS) for name in names}
-    for path in (package := ROOT / "pipeline" / "tunecast").rglob("*.py"):
-        own = level[path.relative_to(package).parts[0].removesuffix(".py")]
-        for name in imports(path):
-            top, _, rest = name.partition(".")
-            assert top not in ("prefect", "tunecast_flows"), path
-            assert top != "tunecast" or level[rest.partition(".")[0]] <= own, f"{path} imports {name}"
+    for module, path in MODULES.items():
+        assert not {name.partition(".")[0] for name in imports(path)} & {"prefect", "tunecast_flows"}, path
+        for name in our_imports(path):
+            assert level[name.partition(".")[0]] <= level[module.partition(".")[0]], f"{path} imports {name}"
+
+
+@pytest.mark.parametrize("depth", [1, 2, 9], ids=["packages", "stages", "modules"])
+def test_imports_form_no_circle(depth):
+    graph = graphlib.TopologicalSorter()
+    for module, path in MODULES.items():
+        own = tuple(module.split(".")[:depth])
+        graph.add(own, *{tuple(name.split(".")[:depth]) for name in our_imports(path)} - {own})
+    assert len(list(graph.static_order())) > 15
+
+
+def test_the_engine_and_the_store_know_no_stage_by_name():
+    kinds = {stage.kind for stage in Stage.__subclasses__()}
+    assert {"train", "merge"} <= kinds
+    for path in (*PACKAGE.glob("engine/*.py"), PACKAGE / "store" / "artifacts.py"):
+        texts = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
+        assert not texts & kinds, path
 
 
 def test_planning_imports_no_heavy_library():

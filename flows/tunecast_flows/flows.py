@@ -1,4 +1,4 @@
-"""The Prefect flows. Each stage of `tunecast.job.steps` becomes one task run.
+"""The Prefect flows. Each stage of `tunecast.pipeline` becomes one task run.
 
 The cache is Tunecast's own store. Prefect's reports Cached for a deleted folder, discards the training's entry
 when a later task fails, and its file lock hangs after `kill -9`.
@@ -14,8 +14,9 @@ from prefect.cache_policies import NO_CACHE
 from prefect.deployments import run_deployment
 from prefect.states import Completed, Failed, State
 
+from tunecast.commands.run import execute
+from tunecast.engine.run import Request
 from tunecast.errors import TunecastError
-from tunecast.job.execute import execute
 from tunecast.report import text
 from tunecast.results import Result
 
@@ -26,19 +27,19 @@ outcomes: list[Result] = []
 @flow(name="finetune-export", persist_result=False)
 def finetune_export(config: str, overrides: list[str] | None = None, redo: str | None = None) -> State[Any]:
     """Train, export and check. `config` is a YAML file, and `overrides` are key=value settings."""
-    return _finish(execute(config, overrides or (), redo=redo, wrap=_as_task))
+    return _finish(execute(config, overrides or (), Request(redo=redo, wrap=_as_task)))
 
 
 @flow(name="export-only", persist_result=False)
 def export_only(config: str, overrides: list[str] | None = None, redo: str | None = None) -> State[Any]:
     """Export and check an adapter that is in the store. It never trains."""
-    return _finish(execute(config, overrides or (), may_train=False, redo=redo, wrap=_as_task))
+    return _finish(execute(config, overrides or (), Request(may_train=False, redo=redo, wrap=_as_task)))
 
 
 @flow(name="train-only", persist_result=False)
 def train_only(config: str, overrides: list[str] | None = None) -> State[Any]:
     """Rehearse the export, train, and record the reference: all that needs the dataset or a GPU."""
-    return _finish(execute(config, overrides or (), until="reference", wrap=_as_task))
+    return _finish(execute(config, overrides or (), Request(until="reference", wrap=_as_task)))
 
 
 @flow(name="train-then-export", persist_result=False)

@@ -5,9 +5,10 @@ import os
 from collections.abc import Sequence
 
 from tunecast import progress
+from tunecast.commands.run import execute
 from tunecast.config.load import FROM_ENVIRONMENT
+from tunecast.engine.run import Request
 from tunecast.errors import StageError
-from tunecast.job.execute import execute
 from tunecast.results import Result
 from tunecast_flows import local_server
 
@@ -16,9 +17,9 @@ SECONDS_TO_SEND = 20
 
 def launch(config: str, overrides: Sequence[str], may_train: bool, redo: str | None, with_prefect: bool) -> Result:
     if not with_prefect:
-        return execute(config, overrides, may_train=may_train, redo=redo)
+        return execute(config, overrides, Request(may_train, redo))
     # Bad input, and a run with nothing to do, need no server.
-    result = execute(config, overrides, mode="check", may_train=may_train, redo=redo)
+    result = execute(config, overrides, Request(may_train, redo, only_cached=True))
     if result.exit_status == 2:
         return result
     if result.ok and all(stage.status == "cached" for stage in result.stages):

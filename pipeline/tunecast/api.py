@@ -5,10 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tunecast.commands.chat import open_chat
+from tunecast.commands.plan import plan as foresee
+from tunecast.commands.preview import preview as show_rows
+from tunecast.commands.repair import repair as repair_file
+from tunecast.commands.run import execute
+from tunecast.commands.verify import verify as verify_file
 from tunecast.config.load import ConfigSource
+from tunecast.engine.run import Request
 from tunecast.errors import CheckError, InputError, StageError
-from tunecast.job import conversation, previewing, rescue
-from tunecast.job.execute import execute
 from tunecast.report import page
 from tunecast.results import Preview, Result
 from tunecast.sources import tables
@@ -35,7 +40,7 @@ def run(
     `datasets.Dataset`, a DataFrame, any rows or a path, in place of `data.train` and `data.eval`. A failure raises a
     `TunecastError`, or with `check=False` returns a result whose `ok` is false.
     """
-    return _checked(execute(config, _with_rows(overrides, train, eval), redo=redo, until=until), check)
+    return _checked(execute(config, _with_rows(overrides, train, eval), Request(redo=redo, until=until)), check)
 
 
 def export(
@@ -47,12 +52,12 @@ def export(
     check: bool = True,
 ) -> Result:
     """As `run`, but it never trains. `config` may also be the id of an adapter in the store."""
-    return _checked(execute(config, overrides, may_train=False, redo=redo, until=until), check)
+    return _checked(execute(config, overrides, Request(may_train=False, redo=redo, until=until)), check)
 
 
 def plan(config: ConfigSource, overrides: Overrides = ()) -> Result:
     """Say which stages would run, and why. Nothing is run or downloaded."""
-    return _checked(execute(config, overrides, mode="plan"), True)
+    return _checked(foresee(config, overrides), True)
 
 
 def preview(
@@ -61,22 +66,22 @@ def preview(
     """The first `rows` rows as the model sees them, or all with None."""
     if not isinstance(rows, int | None):
         raise InputError(f"rows is a number, or None for all, not {rows!r}.")
-    return previewing.preview(config, _with_rows(overrides, train, None), rows)
+    return show_rows(config, _with_rows(overrides, train, None), rows)
 
 
 def verify(file: Location, *, against: Location | None = None) -> Result:
     """Check any GGUF, alone or against a model folder or hub id. Failed checks make `ok` false and do not raise."""
-    return rescue.verify(Path(file).expanduser(), None if against is None else os.fspath(against))
+    return verify_file(Path(file).expanduser(), None if against is None else os.fspath(against))
 
 
 def repair(file: Location, *, tokenizer: Location, output: Location) -> Result:
     """Copy a GGUF with its tokenizer, template and stop tokens rewritten from a model, and verify the copy."""
-    return _checked(rescue.repair(Path(file).expanduser(), os.fspath(tokenizer), Path(output).expanduser()), True)
+    return _checked(repair_file(Path(file).expanduser(), os.fspath(tokenizer), Path(output).expanduser()), True)
 
 
 def chat(config: ConfigSource, message: str, overrides: Overrides = (), *, quant: str | None = None) -> str:
     """The published file's greedy answer to one message."""
-    with conversation.open_chat(config, overrides, quant) as talk:
+    with open_chat(config, overrides, quant) as talk:
         return "".join(talk.say(message))
 
 

@@ -1,169 +1,20 @@
-"""What the commands and the Python API return. `--json` prints these same fields."""
+"""What the commands and the Python API return: an outcome that prints itself, and shows itself in a notebook."""
 
-from pathlib import Path
-from typing import Literal
-
-from pydantic import BaseModel
+from tunecast.outcome import Outcome, Rows
+from tunecast.report import page, text
 
 
-class StageResult(BaseModel):
-    name: str
-    quant: str | None = None
-    status: Literal["ran", "cached", "failed", "pending"]
-    seconds: float = 0
-    reason: str = ""
-    path: Path | None = None
-    """The folder in the store that holds what the stage made."""
-
-    @property
-    def label(self) -> str:
-        return f"{self.name} {self.quant}" if self.quant else self.name
-
-
-class Check(BaseModel):
-    name: str
-    file: str | None = None
-    passed: bool
-    detail: str
-
-
-class Skipped(BaseModel):
-    """A check that could not run. It counts as neither passed nor failed."""
-
-    name: str
-    file: str | None = None
-    detail: str
-
-
-class Findings(BaseModel):
-    checks: list[Check] = []
-    not_run: list[Skipped] = []
-    warnings: list[str] = []
-
-    def add(self, name: str, problem: str | None, otherwise: str) -> None:
-        self.checks.append(Check(name=name, passed=not problem, detail=problem or otherwise))
-
-    def skip(self, name: str, why: str) -> None:
-        self.not_run.append(Skipped(name=name, detail=why))
-
-    def warn(self, *warnings: str) -> None:
-        self.warnings += [warning for warning in warnings if warning not in self.warnings]
-
-    def extend(self, other: "Findings", file: str | None = None) -> None:
-        self.checks += [check.model_copy(update={"file": file or check.file}) for check in other.checks]
-        self.not_run += [check.model_copy(update={"file": file or check.file}) for check in other.not_run]
-        self.warn(*other.warnings)
-
-    @property
-    def failures(self) -> list[Check]:
-        return [check for check in self.checks if not check.passed]
-
-    def failure_text(self) -> str:
-        return "\n".join(f"  {check.name}: {check.detail}" for check in self.failures)
-
-
-class Figures(BaseModel):
-    """A model measured along the held-out answers, against the model as trained. Intervals are 95%."""
-
-    kl: float | None = None
-    top1: float | None = None
-    exact_match: float | None = None
-    loss: float | None = None
-    kl_interval: tuple[float, float] | None = None
-    exact_match_interval: tuple[float, float] | None = None
-    rows: int = 0
-
-
-class FileResult(Figures):
-    path: Path
-    quant: str
-    bytes: int
-    sha256: str
-    bits_per_weight: float | None = None
-    fallbacks: dict[str, str] = {}
-    """Tensors whose width does not suit the type, with the type that each got instead."""
-    imatrix: bool = False
-
-
-class Candidate(Figures):
-    """A file that `export.quants: [auto]` tried."""
-
-    quant: str
-    imatrix: bool
-    bytes: int
-
-
-class Answers(BaseModel):
-    prompt: str
-    expected: str | None
-    answers: dict[str, str]
-    """Greedy answers by model: base, trained, and each quant."""
-
-
-class Result(Findings):
-    ok: bool = True
-    error: str | None = None
-    exit_status: int = 0
-    name: str | None = None
-    model: str | None = None
-    output: Path | None = None
-    report: Path | None = None
-    stages: list[StageResult] = []
-    files: list[FileResult] = []
-    models: dict[str, Figures] = {}
-    """The untuned base, the model as trained and, when it differs on purpose, the merged one."""
-    candidates: list[Candidate] = []
-    answers: list[Answers] = []
-    loss: list[tuple[int, float]] = []
-    eval_loss: list[tuple[int, float]] = []
-    versions: dict[str, str] = {}
-
-    def fail(self, message: str, exit_status: int = 1) -> None:
-        self.ok, self.error, self.exit_status = False, message, exit_status
-
+class Result(Outcome):
     def __str__(self) -> str:
-        from tunecast.report import text
-
         return text.summary(self)
 
     def _repr_html_(self) -> str | None:
-        from tunecast.report import page
-
         return page.fragment(self)
 
 
-class DroppedRow(BaseModel):
-    row: int
-    file: str
-    reason: str
-
-
-class Sample(BaseModel):
-    text: str
-    trained: list[str]
-    spans: list[tuple[int, int]]
-    """Where each trained part starts and ends in `text`."""
-    row: int
-    file: str
-    ids: list[int]
-    labels: list[int]
-    held_out: bool = False
-
-
-class Preview(Result):
-    rows: int = 0
-    held_out: int = 0
-    dropped: list[DroppedRow] = []
-    samples: list[Sample] = []
-    lengths: dict[int, int] = {}
-    """How many samples have each length in tokens."""
-
+class Preview(Rows, Result):
     def __str__(self) -> str:
-        from tunecast.report import text
-
         return text.preview(self)
 
     def _repr_html_(self) -> str | None:
-        from tunecast.report import page
-
         return page.preview(self)

@@ -24,14 +24,15 @@ from tunecast.stages.gate import ScoreForGate
 from tunecast.stages.imatrix import Imatrix
 from tunecast.stages.lora import ConvertLora
 from tunecast.stages.merge import Merge
-from tunecast.stages.preflight import Architecture, Preflight, Vocabulary
 from tunecast.stages.publish import Bundle, Entry
 from tunecast.stages.quantize import Quantize
 from tunecast.stages.reference import RecordReference
+from tunecast.stages.rehearse import Architecture, Preflight, Vocabulary
 from tunecast.stages.stamp import Serving, Stamp
 from tunecast.stages.tokenizer import ExportTokenizer
 from tunecast.stages.train import Train
-from tunecast.stages.verify import Standard, Verify, VerifyMerged
+from tunecast.stages.verify import Standard, Verify
+from tunecast.stages.verify.diagnosis import VerifyMerged
 from tunecast.store.content import Content
 
 HERE = Path(__file__).parent

@@ -29,44 +29,44 @@ export = run
 
 
 def plan(options: Namespace) -> Reply:
-    from tunecast.job.execute import execute
+    from tunecast.commands.plan import plan
 
-    result = execute(options.config, options.overrides, mode="plan")
+    result = plan(options.config, options.overrides)
     pending = sum(stage.status == "pending" for stage in result.stages)
     verdict = f"{pending} stage(s) would run." if pending else "Nothing to do: every stage is cached."
     return result.model_dump(mode="json"), f"{text.stages(result)}\n\n{verdict}" if result.ok else ""
 
 
 def preview(options: Namespace) -> Reply:
-    from tunecast.job import previewing
+    from tunecast.commands.preview import preview
 
-    return _reply(previewing.preview(options.config, options.overrides, options.rows))
+    return _reply(preview(options.config, options.overrides, options.rows))
 
 
 def init(options: Namespace) -> Reply:
-    from tunecast.job import starter
+    from tunecast.commands.init import write_config
 
-    path, guesses = starter.write_config(options.data, options.output, options.model)
+    path, guesses = write_config(options.data, options.output, options.model)
     return {"config": str(path), "warnings": guesses}, "\n".join(
         [f"Wrote {path}.", *guesses, f"Next: tunecast preview {shlex.quote(str(path))}"]
     )
 
 
 def verify(options: Namespace) -> Reply:
-    from tunecast.job import rescue
+    from tunecast.commands.verify import verify
 
-    return _reply(rescue.verify(options.file, options.against))
+    return _reply(verify(options.file, options.against))
 
 
 def repair(options: Namespace) -> Reply:
-    from tunecast.job import rescue
+    from tunecast.commands.repair import repair
 
-    fields, shown = _reply(result := rescue.repair(options.file, options.tokenizer, options.output))
+    fields, shown = _reply(result := repair(options.file, options.tokenizer, options.output))
     return fields, shown + f"\n\nWrote {options.output}" * result.ok
 
 
 def chat(options: Namespace) -> Reply:
-    from tunecast.job.conversation import open_chat
+    from tunecast.commands.chat import open_chat
 
     with open_chat(options.config, options.overrides, options.quant, options.temperature) as talk:
         progress.say("Type a message. /new starts over, and Ctrl-D ends.")
@@ -87,23 +87,23 @@ def chat(options: Namespace) -> Reply:
 
 
 def ollama(options: Namespace) -> Reply:
-    from tunecast.job import to_ollama
+    from tunecast.commands.ollama import create
 
-    result, name = to_ollama.create(load_config(options.config, options.overrides), options.name, options.quant)
+    result, name = create(load_config(options.config, options.overrides), options.name, options.quant)
     fields, shown = _reply(result)
     return fields, shown + f"\n\nReady: ollama run {name}" * result.ok
 
 
 def push(options: Namespace) -> Reply:
-    from tunecast.job import pushing
+    from tunecast.commands.push import push
 
     config = load_config(options.config, options.overrides)
-    address = pushing.push(config, options.repo or config.name, options.public, options.with_report)
+    address = push(config, options.repo or config.name, options.public, options.with_report)
     return {"url": address}, f"Pushed to {address} ({'public' if options.public else 'private'})."
 
 
 def releases(options: Namespace) -> Reply:
-    from tunecast.job.releases import history
+    from tunecast.commands.releases import history
 
     listed = history(load_config(options.config, options.overrides))
     rows = [["Release", "Published", "Files", "To", ""]]
@@ -115,23 +115,23 @@ def releases(options: Namespace) -> Reply:
 
 
 def restore(options: Namespace) -> Reply:
-    from tunecast.job.releases import restore as put_back
+    from tunecast.commands.restore import restore
 
     config = load_config(options.config, options.overrides)
-    put_back(config, options.release)
+    restore(config, options.release)
     return {"output": str(config.output)}, f"Release {options.release} is back in {config.output}"
 
 
 def cache(options: Namespace) -> Reply:
-    from tunecast.store import maintenance
+    from tunecast.commands import cache
     from tunecast.store.artifacts import Store
 
     if options.keep < 1:
         raise InputError("--keep is at least 1, since a gate compares with the last release.")
     if options.action == "gc":
-        items = maintenance.collect(Store(), options.adapter, options.keep, options.dry_run)
+        items = cache.collect(Store(), options.adapter, options.keep, options.dry_run)
     else:
-        items = (maintenance.check if options.action == "check" else maintenance.listing)(Store())
+        items = (cache.check if options.action == "check" else cache.listing)(Store())
     rows = [
         [each.id, progress.size(each.bytes), "scratch" * each.scratch, each.problem or ", ".join(each.used_by)]
         for each in items
@@ -148,7 +148,7 @@ def cache(options: Namespace) -> Reply:
 
 
 def doctor(options: Namespace) -> Reply:
-    from tunecast.job.doctor import examine
+    from tunecast.commands.doctor import examine
 
     found = examine(options.fetch, options.build)
     return dict(found), "\n\n".join(

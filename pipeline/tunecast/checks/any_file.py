@@ -8,7 +8,7 @@ from tunecast.llamacpp import vocabulary as fields
 from tunecast.llamacpp.header import Header
 from tunecast.llamacpp.server import Refused, Server, serve, serve_vocabulary
 from tunecast.llamacpp.toolchain import Runtime
-from tunecast.results import Findings
+from tunecast.outcome import Findings
 from tunecast.tokenizer import spm
 from tunecast.tokenizer.chat import HELLO, Chat, Turns
 

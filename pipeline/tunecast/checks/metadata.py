@@ -7,7 +7,7 @@ from typing import Any
 from tunecast.llamacpp import vocabulary as fields
 from tunecast.llamacpp.header import Field, Header
 from tunecast.model.base import text_config
-from tunecast.results import Findings
+from tunecast.outcome import Findings
 from tunecast.tokenizer import spm
 from tunecast.tokenizer.chat import Chat
 

@@ -10,7 +10,7 @@ from tunecast.data.spans import with_text_arguments
 from tunecast.llamacpp import vocabulary as fields
 from tunecast.llamacpp.header import Header
 from tunecast.llamacpp.server import Refused, Server
-from tunecast.results import Findings
+from tunecast.outcome import Findings
 from tunecast.tokenizer import template
 from tunecast.tokenizer.template import Message
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pydantic import BaseModel
 
 from tunecast.checks.record import Reading, ReferenceRow
-from tunecast.results import Figures, Findings
+from tunecast.outcome import Figures, Findings
 
 Z_95 = 1.96
 SMALLEST_REST = 1e-6

@@ -5,7 +5,7 @@ import collections
 from tunecast.checks.metadata import TYPE_NAMES
 from tunecast.llamacpp import vocabulary as fields
 from tunecast.llamacpp.header import Header
-from tunecast.results import Findings
+from tunecast.outcome import Findings
 from tunecast.tokenizer import spm
 
 CHAT_ENDINGS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tunecast.llamacpp.server import Refused, Server
-from tunecast.results import Findings
+from tunecast.outcome import Findings
 from tunecast.tokenizer import probes
 from tunecast.tokenizer.chat import Chat
 

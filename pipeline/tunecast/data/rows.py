@@ -12,7 +12,7 @@ from tunecast.data.encode import Encoded, encode
 from tunecast.data.readers import files, lines
 from tunecast.data.shapes import Columns, Conversation, Shapes
 from tunecast.errors import InputError
-from tunecast.results import DroppedRow
+from tunecast.outcome import DroppedRow
 from tunecast.sources.tables import DataFile
 from tunecast.store.hashing import digest
 from tunecast.tokenizer.chat import Chat

@@ -1,1 +1,1 @@
-"""Runs stages: keys, cache look-ups and worker processes."""
+"""Runs steps and their stages: keys, cache look-ups, plans and worker processes. It knows no stage by name."""

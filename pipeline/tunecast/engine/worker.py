@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunecast import processes, progress
-from tunecast.engine.stage import Facts, Stage
+from tunecast.engine.stage import F, Stage
 from tunecast.errors import StageError, TunecastError
 
 SECONDS_TO_SAVE = 120
@@ -34,13 +34,13 @@ class Worker:
             )
         self._socket, self._line = ours, Connection(os.dup(ours.fileno()))
 
-    def run(self, stage: Stage, out: Path, log: Path) -> Facts:
+    def run(self, stage: Stage[F], out: Path, log: Path) -> F:
         try:
             self._line.send((stage, out, log))
             while True:
                 kind, body = self._line.recv()
                 if kind == "done":
-                    return dict(body)
+                    return body
                 if kind == "failed":
                     raise body
                 getattr(progress, kind)(*body)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tunecast.model.base import text_config
+from tunecast.model.families import family
 from tunecast.sources.models import read_settings
 
 _LEFT_OUT = ("quantization_config", "_name_or_path", "transformers_version", "_pre_quantization_dtype")
@@ -17,12 +18,11 @@ def pinned(folder: Path, rows: int, dtype: str, tied: bool | None = None) -> dic
     text = text_config(config)
     text["vocab_size"] = rows
     _spell_out_rope(text)
-    if "num_local_experts" in text and str(text.get("model_type")).startswith("qwen"):
-        text["num_experts"] = text["num_local_experts"]
+    for ours, older in family(text.get("model_type")).spelled_also.items():
+        if ours in text:
+            text.setdefault(older, text[ours])
     if "_sliding_window_pattern" in text:
         text["sliding_window_pattern"] = text["_sliding_window_pattern"]
-    if text.get("model_type") == "gpt2":
-        text.setdefault("n_ctx", text.get("n_positions"))
     if text.get("head_dim", 0) is None:
         del text["head_dim"]
     for section in (config, text):

@@ -10,11 +10,8 @@ import transformers
 from torch.nn import functional
 
 from tunecast.data.packed import Tokens
+from tunecast.model.families import family
 
-# Architectures in which tokens meet only in ordinary attention. Each is tested against the padded path.
-FAMILIES = {
-    "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text", "phi3", "gpt2", "mixtral", "qwen3_moe",
-}  # fmt: skip
 _NAME = "tunecast_rows"
 _SPARE_AREA = 40 * 40
 """Rows share an attention call while padding them to one length costs less than a call of this size."""
@@ -136,7 +133,7 @@ transformers.AttentionInterface.register(_NAME, _attend)
 
 def supports(model: Any) -> bool:
     both_ways = getattr(model.config.get_text_config(), "use_bidirectional_attention", False)
-    return model.config.model_type in FAMILIES and not both_ways
+    return family(model.config.model_type).flat and not both_ways
 
 
 @contextlib.contextmanager

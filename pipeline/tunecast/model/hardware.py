@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from tunecast.errors import InputError
+from tunecast.model.families import family
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -21,8 +22,8 @@ def choose_precision(wanted: str, device: str, model_type: str = "") -> str:
     if wanted != "auto":
         return wanted
     if device == "cuda":
-        # A T4 reports bf16 support that is only emulated, and Gemma 3's activations overflow fp16.
-        without_bf16 = "fp32" if model_type.startswith("gemma3") else "fp16"
+        # A T4 reports bf16 support that is only emulated.
+        without_bf16 = "fp32" if family(model_type).overflows_fp16 else "fp16"
         return "bf16" if torch.cuda.get_device_capability()[0] >= 8 else without_bf16
     # Without these instructions, bf16 products are up to a hundred times slower than fp32.
     return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"

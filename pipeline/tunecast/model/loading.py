@@ -10,7 +10,7 @@ from accelerate import init_empty_weights
 from transformers.pytorch_utils import Conv1D
 
 from tunecast.errors import InputError
-from tunecast.model import merging, nf4
+from tunecast.model import nf4
 from tunecast.model.base import Base, Layout, canonical, stored_in_4bit
 from tunecast.model.weights import Checkpoint, with_rows
 
@@ -99,14 +99,14 @@ def load(base: Base, rows: int, device: str, dtype: torch.dtype, packed: bool | 
             f"The model's config declares {len(missing)} tensors that its weights lack, such as {missing[0]}."
         )
     layout = layout_of(model)
-    rounded = set() if packed else merging.rounded_modules(base, layout)
+    rounded = set() if packed else nf4.rounded_modules(base, layout)
     for name, module in list(model.named_modules()):
         if hasattr(module, "compute_dtype"):
             module.compute_dtype = dtype
             if not packed:
                 model.set_submodule(name, _expanded(module, dtype))
         elif canonical(name) in rounded:
-            module.weight.data = merging.as_training_saw(module.weight.data, canonical(name), layout, base).to(dtype)
+            module.weight.data = nf4.as_training_saw(module.weight.data, canonical(name), layout, base).to(dtype)
     if not packed:
         model.is_loaded_in_4bit = model.is_quantized = False
         model.hf_quantizer = model.quantization_method = None
@@ -124,12 +124,12 @@ def load_by_layer(base: Base, rows: int) -> Any:
     """A float32 model on the CPU whose decoder layers are read from disk for each pass, and dropped after it."""
     model = skeleton(base.weights.path, base.trust_remote_code)
     layout, checkpoint = layout_of(model), Checkpoint.of_model(base.weights.path)
-    rounded = merging.rounded_modules(base, layout)
+    rounded = nf4.rounded_modules(base, layout)
 
     def values(name: str) -> torch.Tensor:
         weight, (module, _, kind) = checkpoint.parameter(name), name.rpartition(".")
         rounds = module in rounded and kind == "weight"
-        return merging.as_training_saw(weight, module, layout, base) if rounds else weight.float()
+        return nf4.as_training_saw(weight, module, layout, base) if rounds else weight.float()
 
     layers = [
         each for each in model.modules() if isinstance(each, transformers.modeling_layers.GradientCheckpointingLayer)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from tunecast.model.base import Base, Layout, stored_in_4bit
+
 BLOCK = 64
 _BLOCKS_PER_PASS = 4096
 _CELL_BITS = 14
@@ -72,3 +74,15 @@ def expand(packed: torch.Tensor, state: Any) -> torch.Tensor:
 def _scaled(codes: torch.Tensor, state: Any, scales: torch.Tensor | None = None) -> torch.Tensor:
     scales = (state.absmax if scales is None else scales).float().repeat_interleave(state.blocksize)
     return state.code.float().index_select(0, codes.int()).mul_(scales[: len(codes)])
+
+
+def as_training_saw(weight: torch.Tensor, module: str, layout: Layout, base: Base) -> torch.Tensor:
+    """A layer's weight in float32, after the NF4 rounding that bitsandbytes gives it."""
+    if module in layout.transposed:
+        return round_weights(weight.T, base.double_quant).T.contiguous()
+    return round_weights(weight, base.double_quant)
+
+
+def rounded_modules(base: Base, layout: Layout) -> set[str]:
+    """A checkpoint that is stored in 4 bits is already as training saw it, layers kept in 16 bits included."""
+    return set(layout.rounded) if base.form == "nf4" and not stored_in_4bit(base.weights.path) else set()

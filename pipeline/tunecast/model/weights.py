@@ -1,11 +1,12 @@
-"""Reads a checkpoint one tensor at a time, and writes one the same way, so memory follows the largest tensor."""
+"""Reads a checkpoint one tensor at a time, so that memory follows the largest tensor.
+
+The `safetensors` package maps a whole file, and the pages that were read then count as the process's memory.
+"""
 
 import json
-import math
 import pickle
 import re
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,6 @@ DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64,
     "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
-SHARD_BYTES = 5_000_000_000
-OVERLAP_BYTES = 150_000_000
-"""A tensor up to this size is made while the one before it is still being written."""
 EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(w[123]|gate_proj|up_proj|down_proj)\.weight")
 EXPERT_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _PART_OF_4BIT = re.compile(r"\.(absmax|quant_map|nested_absmax|nested_quant_map|quant_state\.bitsandbytes__\w+)$")
@@ -87,7 +85,7 @@ class Checkpoint:
         tensor = torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]])
         with entry["file"].open("rb") as file:
             file.seek(entry["start"])
-            file.readinto(_bytes(tensor))
+            file.readinto(raw_bytes(tensor))
         return tensor
 
 
@@ -103,48 +101,8 @@ def _index(file: Path) -> dict[str, dict[str, Any]]:
     return {name: {"tensor": tensor, "shape": tensor.shape} for name, tensor in tensors.items()}
 
 
-def _bytes(tensor: torch.Tensor) -> Any:
+def raw_bytes(tensor: torch.Tensor) -> Any:
     return tensor.reshape(-1).view(torch.uint8).numpy()
-
-
-def write_model(
-    folder: Path, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, make: Callable[[str], torch.Tensor]
-) -> None:
-    """Write safetensors shards with their index, asking `make` for each tensor just before it is written."""
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
-    shards: list[list[str]] = [[]]
-    for name in shapes:
-        if shards[-1] and sum(sizes[each] for each in shards[-1]) + sizes[name] > SHARD_BYTES:
-            shards.append([])
-        shards[-1].append(name)
-    code = next(code for code, known in DTYPES.items() if known == dtype)
-    homes = {}
-    for number, names in enumerate(shards, 1):
-        file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        offset = 0
-        for name in names:
-            header[name] = {
-                "dtype": code,
-                "shape": list(shapes[name]),
-                "data_offsets": [offset, offset + sizes[name]],
-            }
-            offset += sizes[name]
-            homes[name] = file_name
-        encoded = json.dumps(header).encode()
-        encoded += b" " * (-len(encoded) % 8)
-        with (folder / file_name).open("wb") as file, ThreadPoolExecutor(1) as writer:
-            writing = writer.submit(file.write, len(encoded).to_bytes(8, "little") + encoded)
-            for name in names:
-                if sizes[name] > OVERLAP_BYTES:
-                    writing.result()
-                made = _bytes(make(name))
-                writing.result()
-                writing = writer.submit(file.write, made)
-                del made
-            writing.result()
-    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
 def with_rows(table: torch.Tensor, rows: int) -> torch.Tensor:

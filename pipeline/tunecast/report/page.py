@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 
 from tunecast import progress
+from tunecast.outcome import Answers, Outcome, Rows
 from tunecast.report import plots, text
-from tunecast.results import Answers, Preview, Result
 
 ANSWERS_SHOWN = 8
 
@@ -28,7 +28,7 @@ def _views() -> Any:
     return pages.get_template("views.html.jinja").module
 
 
-def write(result: Result, folder: Path) -> Path:
+def write(result: Outcome, folder: Path) -> Path:
     (folder / "report.json").write_text(
         result.model_dump_json(indent=1, exclude={"output", "report"}), encoding="utf-8"
     )
@@ -36,12 +36,8 @@ def write(result: Result, folder: Path) -> Path:
     return folder / "report.html"
 
 
-def fragment(result: Result) -> str:
-    points = [
-        (file.quant, file.bytes / 1e6, file.kl, True)
-        for file in result.files
-        if file.kl is not None and file.quant != "LoRA"
-    ]
+def fragment(result: Outcome) -> str:
+    points = [(file.quant, file.bytes / 1e6, file.kl, True) for file in result.whole_files if file.kl is not None]
     published = {(file.quant, file.imatrix) for file in result.files}
     for each in result.candidates:
         if (each.quant, each.imatrix) not in published:
@@ -60,11 +56,11 @@ def _dullness(row: Answers) -> tuple[bool, bool, bool]:
     )
 
 
-def preview(result: Preview) -> str:
+def preview(result: Rows) -> str:
     return str(_views().preview(result))
 
 
-def comparison(results: Mapping[str, Result]) -> Html:
+def comparison(results: Mapping[str, Outcome]) -> Html:
     curves = [
         plots.curves({name: getattr(result, kind) for name, result in results.items()})
         for kind in ("loss", "eval_loss")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from tunecast import progress
-from tunecast.results import Figures, Preview, Result
+from tunecast.outcome import Figures, Outcome, Rows
 
 MODEL_NAMES = {"base": "untuned base", "trained": "as trained", "merged": "merged onto original"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -27,7 +27,7 @@ def figure_cells(figures: Figures) -> list[str]:
     return ["-" if value is None else format(value, form) for value, form in forms]
 
 
-def figure_rows(result: Result) -> list[list[str]]:
+def figure_rows(result: Outcome) -> list[list[str]]:
     rows = [["Model", "Size", "Bits/weight", "KL", "Same top token", "Exact match"]]
     rows += [[MODEL_NAMES[name], "", "", *figure_cells(figures)] for name, figures in result.models.items()]
     for file in result.files:
@@ -37,7 +37,7 @@ def figure_rows(result: Result) -> list[list[str]]:
     return rows
 
 
-def stages(result: Result) -> str:
+def stages(result: Outcome) -> str:
     rows = [
         [each.label, each.status, f"{each.seconds:.1f} s" * bool(each.seconds), each.reason[:100]]
         for each in result.stages
@@ -45,7 +45,7 @@ def stages(result: Result) -> str:
     return table([["Stage", "Status", "Time", "Reason"], *rows])
 
 
-def checks(result: Result) -> str:
+def checks(result: Outcome) -> str:
     rows = [
         ["ok" if check.passed else "FAILED", check.name, check.detail if check.passed else ""]
         for check in result.checks
@@ -53,9 +53,9 @@ def checks(result: Result) -> str:
     return table(rows + [["not run", each.name, each.detail] for each in result.not_run])
 
 
-def example(result: Result) -> list[str]:
+def example(result: Outcome) -> list[str]:
     """One held-out row, with what the base and the last file say to it."""
-    quant = [file.quant for file in result.files if file.quant != "LoRA"][-1]
+    quant = result.whole_files[0].quant
     row = next((each for each in result.answers if {"base", quant} <= each.answers.keys()), None)
     if row is None:
         return []
@@ -63,7 +63,7 @@ def example(result: Result) -> list[str]:
     return [table([[name, " ".join(text.split())[:100]] for name, text in said.items()])]
 
 
-def summary(result: Result) -> str:
+def summary(result: Outcome) -> str:
     parts = [stages(result) if result.stages else checks(result)] if result.stages or result.checks else []
     if any(file.kl is not None for file in result.files):
         parts += [table(figure_rows(result)), *example(result)]
@@ -89,7 +89,7 @@ def histogram(lengths: dict[int, int], bins: int = 8) -> list[tuple[str, int]]:
     ]
 
 
-def preview(result: Preview) -> str:
+def preview(result: Rows) -> str:
     parts = []
     for sample in result.samples:
         text = sample.text

@@ -39,6 +39,7 @@ def passing(error: requests.RequestException) -> bool:
 
 
 def with_retries(action: Callable[[], T]) -> T:
+    """urllib3's own retries end where the body begins, and that is where a long download fails."""
     for attempt in range(1, ATTEMPTS):
         try:
             return action()

@@ -1,1 +1,1 @@
-"""One module for each stage. A stage's fields are its inputs, and its cache key."""
+"""One folder for each stage, with its facts, its step and all that only it uses. The modules are what several share."""

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from tunecast import folders
 from tunecast.errors import InputError
 from tunecast.store import files
-from tunecast.store.content import UNKNOWN, Content
+from tunecast.store.content import Content
 from tunecast.store.hashing import digest, file_digest, hash_file
 from tunecast.store.remote import Remote
 
@@ -53,21 +53,10 @@ class Artifact:
     manifest: Manifest
     path: Path
 
-    @property
-    def facts(self) -> dict[str, Any]:
-        return self.manifest.facts
-
-    @property
-    def made(self) -> bool:
-        """False for the stand-in that `plan` uses in place of a stage that has yet to run."""
-        return bool(self.manifest.created)
-
     def part(self, name: str = "") -> Content:
         """One file or folder of the artifact, or all of it, as an input for another stage."""
         outputs = self.manifest.outputs
-        if not self.made:
-            found = UNKNOWN
-        elif name in outputs:
+        if name in outputs:
             found = outputs[name].digest
         else:
             prefix = f"{name}/" if name else ""
@@ -78,7 +67,8 @@ class Artifact:
 class Store:
     """A local folder, which mirrors a remote one when the address is a URL such as `s3://bucket/path`."""
 
-    def __init__(self, address: str | None = None) -> None:
+    def __init__(self, address: str | None = None, read_only: bool = False) -> None:
+        self.read_only = read_only
         address = address or folders.store_address()
         self.remote = Remote(address) if "://" in address else None
         local = folders.cache_home() / "mirrors" / digest(address) if self.remote else Path(address)
@@ -94,7 +84,8 @@ class Store:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Held for the length of a run, which keeps `cache gc` out."""
-        with files.lock(self.root, shared=True, waiting="Waiting for `tunecast cache gc` to finish."):
+        waiting = "Waiting for `tunecast cache gc` to finish."
+        with contextlib.nullcontext() if self.read_only else files.lock(self.root, shared=True, waiting=waiting):
             if not self.read_note("store.json"):
                 self.write_note("store.json", {"format": FORMAT})
             yield
@@ -105,6 +96,8 @@ class Store:
         return files.read_json(self.root / name) if shared is None else shared
 
     def write_note(self, name: str, value: Any) -> None:
+        if self.read_only:
+            return
         files.write_json(self.root / name, value)
         if self.remote:
             self.remote.write_json(name, value)
@@ -149,12 +142,12 @@ class Store:
                 return f"{name} {fault}"
         return None
 
-    def commit(self, manifest: Manifest) -> Artifact:
+    def commit(self, manifest: Manifest, sync: bool) -> Artifact:
         """Record the files now in the payload folder. The manifest goes last, so it marks a whole artifact."""
         path = self.payload(manifest.id, manifest.scratch)
         for name, file in files.listing(path).items():
             manifest.outputs[name] = Output(digest=file_digest(file), bytes=file.stat().st_size)
-            if manifest.kind == "train":
+            if sync:
                 with file.open("rb") as handle:
                     os.fsync(handle.fileno())
             if self.remote and not manifest.scratch:
@@ -168,7 +161,11 @@ class Store:
         """Delete a scratch artifact's files, unless another run is reading them."""
         with files.lock(self.home(artifact.manifest.id), wait=False) as held:
             if held and artifact.manifest.scratch:
-                files.remove(artifact.path)
+                self.remove(artifact.path)
+
+    def remove(self, path: Path) -> None:
+        if not self.read_only:
+            files.remove(path)
 
 
 def _believe(stored: Any) -> Manifest | None:

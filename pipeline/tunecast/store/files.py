@@ -63,7 +63,7 @@ def folder_size(folder: Path) -> int:
 
 @contextlib.contextmanager
 def lock(folder: Path, *, shared: bool = False, wait: bool = True, waiting: str = "") -> Iterator[bool]:
-    """Lock a folder itself, so that no lock file can be left behind. Yields whether the lock is held."""
+    """Lock a folder itself, where `filelock` would leave a file behind. Yields whether the lock is held."""
     folder.mkdir(parents=True, exist_ok=True)
     handle = os.open(folder, os.O_RDONLY)
     mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX

@@ -19,7 +19,7 @@ EDITABLE = ("Modelfile", "README.md")
 
 def wanted(bundle: Artifact) -> dict[str, str]:
     own = {name: output.digest for name, output in bundle.manifest.outputs.items()}
-    return own | {name: entry["digest"] for name, entry in bundle.facts["listed"].items()}
+    return own | {name: entry["digest"] for name, entry in bundle.manifest.facts["listed"].items()}
 
 
 def ledger(folder: Path) -> dict[str, object]:
@@ -104,7 +104,7 @@ def _write_ledger(folder: Path, staging: Path, release: str | None, listed: dict
 
 
 def _source(store: Store, bundle: Artifact, name: str) -> Path:
-    entry = bundle.facts["listed"].get(
+    entry = bundle.manifest.facts["listed"].get(
         name, {"artifact": bundle.manifest.id, "file": name, "digest": wanted(bundle)[name]}
     )
     holder = store.find(entry["artifact"])

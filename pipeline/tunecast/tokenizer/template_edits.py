@@ -4,8 +4,10 @@ import datetime
 import re
 from collections.abc import Mapping
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
+from tunecast.errors import InputError
 from tunecast.tokenizer.template import Rejected, literal, render
 
 NAMED = ("plain", "chatml")
@@ -67,3 +69,13 @@ def _set(variables: Mapping[str, bool | int | str]) -> str:
 def _guarded(source: str, after_block: bool = True) -> str:
     """Jinja swallows one newline after a block, and keeps indentation before one that is not at a line's start."""
     return "\n" * after_block + source
+
+
+def read_template(setting: str | None, name: str) -> str | None:
+    if setting is None or setting in NAMED:
+        return setting
+    try:
+        return Path(setting).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        built_in = f", or name a built-in one: {', '.join(NAMED)}" * name.startswith("tokenizer")
+        raise InputError(f"{name}: cannot read {setting[:200]}. Give a UTF-8 Jinja file{built_in}.") from error

@@ -1,0 +1,59 @@
+"""`tunecast doctor`: the hardware, versions, toolchain and free space that a run would find."""
+
+import platform
+import shutil
+import subprocess
+from typing import Any
+
+import psutil
+
+from tunecast import folders, progress
+from tunecast.config.schema import LlamaCppSettings
+from tunecast.engine.run import RECORDED_LIBRARIES
+from tunecast.engine.stage import version
+from tunecast.llamacpp import native, toolchain
+from tunecast.llamacpp.tools import Tools
+from tunecast.store.artifacts import Store
+
+
+def examine(fetch: bool, build: bool) -> dict[str, dict[str, Any]]:
+    if fetch or build:
+        Tools(LlamaCppSettings(runtime="native" if build else "prebuilt")).install()
+    store = Store()
+    places = {"store": store.root, "scratch": store.scratch, "tools": folders.tools_folder()}
+    space = {}
+    for name, place in places.items():
+        existing = next(path for path in (place, *place.parents) if path.exists())
+        space[name] = f"{place}, {progress.size(shutil.disk_usage(existing).free)} free"
+    missing = "not installed; `tunecast doctor --fetch` gets it"
+    parts = {
+        "converter": (toolchain.source_folder(), toolchain.SOURCE),
+        "converter libraries": (toolchain.converter().libraries, ", ".join(toolchain.LIBRARIES)),
+        "prebuilt runtime": (toolchain.prebuilt().folder.parent, toolchain.prebuilt().version),
+    }
+    tools = {name: pinned if toolchain.is_ready(folder) else missing for name, (folder, pinned) in parts.items()}
+    unbuilt = f"not built; that needs {tool}" if (tool := native.missing_tool()) else "not built; `--build` builds it"
+    return {
+        "hardware": _hardware(),
+        "versions": {
+            "python": platform.python_version(),
+            **{name: version(name) for name in (*RECORDED_LIBRARIES, "datasets", "prefect")},
+        },
+        "toolchain": tools | {"native runtime": native.runtime().version if native.is_built() else unbuilt},
+        "folders": space,
+    }
+
+
+def _hardware() -> dict[str, Any]:
+    from tunecast.model import hardware
+
+    device = hardware.choose_device("auto")
+    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader"]
+    gpus = subprocess.run(query, capture_output=True, text=True).stdout.strip() if toolchain.has_nvidia() else "none"
+    return {
+        "platform": platform.platform(),
+        "cpu cores": psutil.cpu_count(),
+        "memory": progress.size(psutil.virtual_memory().total),
+        "gpus": "; ".join(gpus.splitlines()),
+        "training runs on": f"{device}, in {hardware.choose_precision('auto', device)}",
+    }

@@ -1,0 +1,69 @@
+"""`tunecast push`: uploads the files that passed to the Hugging Face Hub, in one commit.
+
+The token comes from `hf auth login` or HF_TOKEN and is read only by `huggingface_hub`.
+"""
+
+import tempfile
+from pathlib import Path
+
+from tunecast import progress
+from tunecast.checks import any_file
+from tunecast.config.schema import Config
+from tunecast.errors import CheckError, InputError, StageError
+from tunecast.llamacpp import header as headers
+from tunecast.llamacpp.tools import Tools
+from tunecast.store import output
+from tunecast.store.published import published, require_as_written
+
+LARGEST_FILE = 48_000_000_000
+"""The Hub takes files of up to 50 GB."""
+WITH_ROWS = ("report.html", "report.json")
+"""These quote held-out rows, so they go only when asked for."""
+
+
+def push(config: Config, repository: str, public: bool, with_report: bool, largest: int = LARGEST_FILE) -> str:
+    import huggingface_hub as hub
+
+    published(config)
+    if not hub.get_token():
+        raise InputError("Pushing needs a token with write access. Run `hf auth login`, or set HF_TOKEN.")
+    names = [name for name in output.written(config.output) if with_report or name not in WITH_ROWS]
+    for name in set(names) - set(output.EDITABLE):
+        require_as_written(config, name)
+    with tempfile.TemporaryDirectory(dir=config.output.parent, prefix=".tunecast-") as folder:
+        uploads = {name: config.output / name for name in names if (config.output / name).is_file()}
+        for name, path in list(uploads.items()):
+            if name.endswith(".gguf") and path.stat().st_size > largest:
+                del uploads[name]
+                uploads |= {part.name: part for part in _split(config, path, Path(folder), largest)}
+        try:
+            api = hub.HfApi()
+            created = api.create_repo(repository, private=not public, exist_ok=True)
+            if not public and not api.model_info(created.repo_id).private:
+                raise InputError(f"{created.repo_id} exists and is public. Add --public to push to it.")
+            additions = [hub.CommitOperationAdd(name, path) for name, path in uploads.items()]
+            api.create_commit(created.repo_id, additions, commit_message=f"Publish {config.name}, checked by Tunecast")
+        except InputError:
+            raise
+        except hub.errors.HFValidationError as error:
+            raise InputError(f"{repository} is not a repository name. Write it as USER/NAME.") from error
+        except Exception as error:  # noqa: BLE001 (the hub's HTTP client differs between versions)
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (401, 403):
+                raise InputError(f"The Hub refused the token for {repository}. It needs write access there.") from None
+            raise StageError(
+                f"The push to {repository} failed ({status or type(error).__name__}). Try again."
+            ) from None
+    return str(created)
+
+
+def _split(config: Config, path: Path, folder: Path, largest: int) -> list[Path]:
+    progress.say(f"{path.name} is over {progress.size(largest)}, so it goes in parts.")
+    header = headers.read(path)
+    room = largest - min(tensor.start for tensor in header.tensors)
+    parts = headers.write_split(header, folder / path.name, room)
+    tools = Tools(config.llamacpp)
+    tools.install(converter=False)
+    if (loaded := any_file.check_weights(parts[0], header, tools.for_checks(), folder / "log")).failures:
+        raise CheckError(f"The parts of {path.name} do not load, so nothing was pushed.\n{loaded.failure_text()}")
+    return parts

@@ -1,0 +1,23 @@
+"""`tunecast releases`: what a config has published."""
+
+from typing import Any
+
+from tunecast.config.schema import Config
+from tunecast.store import files, records
+from tunecast.store.artifacts import Store
+from tunecast.store.published import current
+
+
+def history(config: Config) -> list[dict[str, Any]]:
+    store, listed = Store(), []
+    live = current(config, store)
+    for number, release in enumerate(records.releases(store, config.name), 1):
+        bundle = store.find(release.bundle)
+        report = files.read_json(bundle.path / "report.json") if bundle and not store.damage(bundle) else None
+        figures = [
+            {key: file[key] for key in ("quant", "sha256", "kl", "exact_match")}
+            for file in (report or {}).get("files", ())
+        ]
+        described = {"number": number, "created": release.created, "output": release.output, "files": figures}
+        listed.append(described | {"kept": bool(report), "current": release == live})
+    return listed

@@ -1,0 +1,79 @@
+"""`tunecast repair`: mends the tokenizer, template and stop tokens of a GGUF from any source."""
+
+from pathlib import Path
+
+from tunecast.checks import any_file, metadata, resolve
+from tunecast.commands.verify import concluded, find_model, quant_of, workbench
+from tunecast.errors import InputError, StageError
+from tunecast.llamacpp import header as headers
+from tunecast.llamacpp import vocabulary as fields
+from tunecast.llamacpp.header import Damaged, Header
+from tunecast.outcome import FileResult
+from tunecast.results import Result
+from tunecast.store.hashing import sha256
+from tunecast.tokenizer import definition
+from tunecast.tokenizer.chat import Chat
+
+MOST_FOREIGN_TOKENS = 0.02
+MOST_SPARE_ROWS = 1024
+
+
+def repair(file: Path, source: str, output: Path) -> Result:
+    if output.exists():
+        raise InputError(f"{output} is there already. Repair writes a new file, so name one that is not.")
+    try:
+        header = headers.read(file)
+    except Damaged as error:
+        raise InputError(f"{error} Repair cannot bring back lost bytes.") from error
+    model = find_model(source)
+    assert model.folder
+    found = definition.read(model.folder, model.name)
+    chat, rows = Chat(found), header.embedding_rows or len(header.get(fields.TOKENS, ())) or found.size
+    _refuse_foreign(header, chat, rows, model.name)
+    found.template = found.template or header.get(fields.TEMPLATE)
+    kept = header.changed({}, without=("tokenizer.chat_template", fields.EOM, *fields.ROLE_KEYS.values()))
+    output.parent.mkdir(parents=True, exist_ok=True)
+    draft = output.with_name(f".{output.name}.partial")
+    try:
+        with workbench() as (runtime, folder):
+            mended = resolve.resolve(chat, rows, kept, runtime, folder / "log")
+            size_key = f"{header.get('general.architecture')}.vocab_size"
+            headers.write(mended.changed({size_key: rows} if size_key in header.fields else {}), draft)
+            result = Result(name=output.name)
+            result.extend(any_file.check_text(headers.read(draft), chat, runtime, folder / "log"))
+            if header.tensors:
+                result.extend(any_file.check_weights(draft, mended, runtime, folder / "log"))
+        if not result.failures:
+            draft.replace(output)
+            result.files = [
+                FileResult(path=output, quant=quant_of(header), bytes=output.stat().st_size, sha256=sha256(output))
+            ]
+    except OSError as error:
+        raise StageError(f"Cannot write {output}: {error.strerror}.") from error
+    finally:
+        draft.unlink(missing_ok=True)
+    return concluded(result, output)
+
+
+def _refuse_foreign(header: Header, chat: Chat, rows: int, name: str) -> None:
+    size = chat.definition.size
+    problem = None
+    if size > rows:
+        problem = f"it has {size:,} tokens, and the embedding has only {rows:,} rows"
+    elif header.get(fields.TOKENS):
+        present = len(header.get(fields.TOKENS))
+        wrong = [token for token in metadata.differing_tokens(header, chat) if token < present]
+        ordinary = [token for token in wrong if token not in chat.added]
+        unknown = [
+            text for text in header.get(fields.TOKENS)[size:rows] if not text.startswith(("[PAD", "<dummy", "<unused"))
+        ]
+        if len(ordinary) > MOST_FOREIGN_TOKENS * size:
+            problem = f"{len(wrong):,} of its {size:,} tokens differ from the file's"
+        elif unknown:
+            problem = f"the file has {len(unknown):,} more token(s), such as {unknown[0]!r}, that would be lost"
+    elif rows - size > MOST_SPARE_ROWS:
+        problem = f"it has {size:,} tokens for {rows:,} embedding rows"
+    if problem:
+        raise InputError(
+            f"The tokenizer of {name} does not belong to these weights: {problem}. Name the one they were trained with."
+        )

@@ -1,0 +1,31 @@
+"""`tunecast restore`: puts an earlier release back in the output folder."""
+
+from tunecast import progress
+from tunecast.config.schema import Config
+from tunecast.errors import InputError
+from tunecast.store import output, records
+from tunecast.store.artifacts import Store
+
+
+def restore(config: Config, number: int) -> None:
+    """The restored release becomes the newest, so it is the one that a gate compares with."""
+    store = Store()
+    with store.in_use():
+        published = records.releases(store, config.name)
+        if not 1 <= number <= len(published):
+            raise InputError(f"{config.name} has {len(published)} release(s), so there is no release {number}.")
+        release = published[number - 1]
+        if not (bundle := store.find(release.bundle)):
+            raise InputError(
+                f"Release {number} was removed by `tunecast cache gc`. Its adapter can be exported by its id."
+            )
+        listed = bundle.manifest.facts["listed"]
+        merged = [name for name in listed if name.startswith("merged/")]
+        if merged and (not (holder := store.find(listed[merged[0]]["artifact"])) or store.damage(holder)):
+            progress.say("The merged folder was scratch and has been freed, so the release comes back without it.")
+            bundle.manifest.facts["listed"] = {name: entry for name, entry in listed.items() if name not in merged}
+        output.deliver(store, bundle, config.output)
+        again = records.Release(
+            name=config.name, output=str(config.output), bundle=release.bundle, artifacts=release.artifacts
+        )
+        records.save_release(store, again)

@@ -1,0 +1,43 @@
+"""`tunecast run` and `export`: the job, to a result. A failure becomes a result too, with a report."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from tunecast import progress
+from tunecast.commands.export import open_config
+from tunecast.config.load import ConfigSource
+from tunecast.engine.run import Request, Run, WorkToDo
+from tunecast.errors import TunecastError
+from tunecast.outcome import StageResult
+from tunecast.pipeline import pipeline
+from tunecast.report import page
+from tunecast.results import Result
+from tunecast.store import files
+from tunecast.store.artifacts import Store
+
+
+def execute(source: ConfigSource, overrides: Sequence[str], request: Request, kind: type[Run] = Run) -> Result:
+    result, run = Result(), None
+    try:
+        config, adapter_id = open_config(source, overrides, Store())
+        if adapter_id:
+            request = dataclasses.replace(request, may_train=False, adapter_id=adapter_id)
+        run = kind(config, request)
+        result = run.result
+        run.walk(pipeline)
+        if run.error:
+            raise run.error
+    except WorkToDo:
+        result.stages = [StageResult(name="publish", status="pending")]
+    except TunecastError as error:
+        if error.exit_status:
+            result.fail(str(error), error.exit_status)
+        else:
+            progress.say(str(error))
+    except OSError as error:
+        result.fail(f"{error.filename or 'The store'}: {error.strerror or error}. Finished stages are kept.")
+    if run and run.works and result.exit_status == 1 and not request.only_cached:
+        with contextlib.suppress(OSError), files.lock(folder := run.store.root / "reports" / run.config.name):
+            result.report = page.write(result, folder)
+    return result

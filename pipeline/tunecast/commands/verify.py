@@ -1,0 +1,121 @@
+"""`tunecast verify`: checks a GGUF from any source."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunecast.checks import any_file, metadata, scores
+from tunecast.config.load import HUB_ID
+from tunecast.config.quants import QUANTS
+from tunecast.config.schema import LlamaCppSettings
+from tunecast.engine.worker import Worker
+from tunecast.errors import InputError
+from tunecast.llamacpp import header as headers
+from tunecast.llamacpp.header import Damaged, Header
+from tunecast.llamacpp.toolchain import Runtime
+from tunecast.llamacpp.tools import Tools
+from tunecast.model import config_files
+from tunecast.model.base import Base
+from tunecast.outcome import Figures, FileResult, Findings
+from tunecast.results import Result
+from tunecast.sources import models
+from tunecast.sources.models import ModelSource
+from tunecast.stages.reference import RecordReference
+from tunecast.stages.verify import Measured, Standard, Verify
+from tunecast.store.artifacts import Store
+from tunecast.store.content import Content
+from tunecast.store.hashing import sha256
+from tunecast.tokenizer import definition
+from tunecast.tokenizer.chat import Chat
+
+REFERENCE_MINUTES = 10
+
+
+def verify(file: Path, against: str | None) -> Result:
+    result = Result(name=file.name)
+    try:
+        header = headers.read(file)
+    except Damaged as error:
+        result.add("file", str(error), "")
+        return concluded(result, file)
+    if header.get("general.type", "model") != "model":
+        raise InputError(f"{file} is a GGUF of the type {header.get('general.type')}, not a model.")
+    model = find_model(against) if against else None
+    chat = Chat(definition.read(model.folder, model.name)) if model and model.folder else None
+    result.add("file", None, f"whole, with {len(header.tensors)} tensors")
+    with workbench() as (runtime, folder):
+        result.extend(any_file.check_text(header, chat, runtime, folder / "log"))
+        if model and model.folder and model.has("config.json") and header.tensors:
+            result.extend(metadata.check_rope(header, config_files.pinned(model.folder, 0, "")))
+        figures = Figures()
+        if not header.tensors or any(check.name == "runtime" for check in result.not_run):
+            result.skip(
+                "weights", "its vocabulary does not load" if header.tensors else "the file holds a vocabulary only"
+            )
+        else:
+            result.extend(weights := any_file.check_weights(headers.shards(file)[0], header, runtime, folder / "log"))
+            if model and model.has_weights() and not (weights.failures or result.failures):
+                figures = _compare_probabilities(headers.shards(file)[0], header, model, runtime, folder, result)
+            else:
+                result.skip("probabilities", "they need --against a model with weights, and the other checks to pass")
+    size = sum(part.stat().st_size for part in headers.shards(file))
+    result.files = [
+        FileResult(path=file, quant=quant_of(header), bytes=size, sha256=sha256(file), **figures.model_dump())
+    ]
+    return concluded(result, file)
+
+
+def find_model(name: str) -> ModelSource:
+    local = Path(name).expanduser()
+    return models.find(str(local.absolute()) if local.exists() or not HUB_ID.fullmatch(name) else name, Store())
+
+
+@contextlib.contextmanager
+def workbench() -> Iterator[tuple[Runtime, Path]]:
+    own = os.environ.get("TUNECAST_LLAMACPP")
+    tools = Tools(LlamaCppSettings(folder=Path(own) if own else None))
+    tools.install(converter=False)
+    with tempfile.TemporaryDirectory(prefix="tunecast-") as folder:
+        yield tools.for_checks(), Path(folder)
+
+
+def quant_of(header: Header) -> str:
+    from gguf.constants import LlamaFileType
+
+    names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+    return names.get(header.get("general.file_type"), "unknown")
+
+
+def _compare_probabilities(
+    file: Path, header: Header, model: ModelSource, runtime: Runtime, folder: Path, findings: Findings
+) -> Figures:
+    weights, log = model.weights(fetch=True), folder / "log"
+    rows = header.embedding_rows or 0
+    stage = RecordReference(None, Base(weights, "16bit"), rows, weights, None, (), 0, 128, REFERENCE_MINUTES)
+    with contextlib.closing(Worker("model", log)) as worker:
+        worker.run(stage, folder, log)
+    standard = Standard(Content("", folder / "reference.json"), None, weights, 100, 128)
+    measured, quant = Measured(), quant_of(header)
+    Verify(Content("", file), quant, standard, runtime).measure(measured, log)
+    verdict = scores.judge(measured.merged, QUANTS.get(quant, QUANTS["Q2_K"]).max_kl, model.name)
+    advice = (
+        ". These are not that model's weights. For a fine-tune, compare with its merged model or its tokenizer folder."
+    )
+    findings.add(
+        "probabilities",
+        None if verdict.checks[0].passed else verdict.checks[0].detail + advice,
+        verdict.checks[0].detail,
+    )
+    return scores.figures(measured.merged)
+
+
+def concluded(result: Result, file: Path) -> Result:
+    for check in result.checks:
+        check.file = file.name
+    for skipped in result.not_run:
+        skipped.file = file.name
+    if result.failures:
+        result.fail(f"{file.name} failed {len(result.failures)} check(s):\n{result.failure_text()}")
+    return result

@@ -1,0 +1,43 @@
+"""A plan is a run that does no work: it says why each stage would have to run, and goes on without its result."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tunecast.engine import reasons
+from tunecast.engine.run import NotYet, Pending, Run
+from tunecast.engine.stage import Stage
+from tunecast.outcome import StageResult
+from tunecast.store.content import UNKNOWN, contents
+
+
+class Plan(Run):
+    works = False
+
+    def before(self, stage: Stage[Any], action: Callable[[], object]) -> None:
+        pass
+
+    def work(self, reason: str, action: Callable[[], object]) -> None:
+        self.note(StageResult(name=self.step.name, status="pending", reason=reason))
+
+    def _obtain(self, stage: Stage[Any], name: str, quant: str | None, need_files: bool) -> Any:
+        if f"#{UNKNOWN}" in stage.inputs.values():
+            raise NotYet("a download")
+        found, reason = self._lookup(stage, name, need_files)
+        if found:
+            self.note(StageResult(name=name, quant=quant, status="cached", path=found.path))
+            return stage.read(found)
+        self.note(StageResult(name=name, quant=quant, status="pending", reason=reason))
+        for part in contents(stage):
+            if part.origin in self.used and self.used[part.origin][0].scratch:
+                self._obtain(*self.used[part.origin], need_files=True)
+        # A stage that runs again only for a library's sake is expected to give the same bytes.
+        earlier = reasons.nearest(stage.inputs, self.store.all(stage.kind))
+        changes = reasons.changed(earlier.manifest.inputs, stage.inputs) if earlier else []
+        same = all(change.startswith("library.") for change in changes) and not stage.trains
+        if earlier and same and (stage.scratch or not self.store.damage(earlier)):
+            return stage.read(earlier)
+        return Pending(name, quant)
+
+    def _warn(self, stage: Stage[Any], made: Any) -> None:
+        if not isinstance(made, Pending):
+            super()._warn(stage, made)

@@ -1,0 +1,291 @@
+"""Takes a stage, and returns its artifact: from the store when it is there, by running the stage otherwise."""
+
+import contextlib
+import errno
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tunecast import progress
+from tunecast.config.schema import Config
+from tunecast.engine import reasons
+from tunecast.engine.stage import F, Facts, Keep, Made, Stage, version
+from tunecast.engine.worker import Worker
+from tunecast.errors import InputError, StageError, TunecastError
+from tunecast.llamacpp.tools import Tools
+from tunecast.outcome import StageResult
+from tunecast.results import Result
+from tunecast.store import files
+from tunecast.store.artifacts import Artifact, Manifest, Store
+from tunecast.store.content import contents
+
+Wrap = Callable[[str, Callable[[], bool]], object]
+"""Calls a stage's work, which returns whether it was cached. The flows pass one that makes it a Prefect task."""
+
+RECORDED_LIBRARIES = ("tunecast", "torch", "transformers", "tokenizers", "peft", "trl", "bitsandbytes")
+
+
+class NotYet(Exception):
+    """A `Pending` value was used. The message names the step that would make it."""
+
+
+@dataclass(frozen=True)
+class Pending:
+    """Stands for the value of a step that was not taken. It can be passed along, and any use of it raises."""
+
+    _step: str
+    quant: str | None
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotYet(self._step)
+
+
+class WorkToDo(Exception):
+    """A stage is not cached, and the request allows no work."""
+
+
+class Rebuilt(Exception):
+    """Freed files came back with other bytes, so the keys made from them are out of date."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """How the user asked for the job, beyond its config."""
+
+    may_train: bool = True
+    redo: str | None = None
+    until: str | None = None
+    adapter_id: str | None = None
+    """Holds an export to one adapter in the store, whatever has become of its dataset."""
+    only_cached: bool = False
+    wrap: Wrap = lambda label, work: work()
+
+
+class Run:
+    isolate = True
+    """Whether heavy stages get a child process."""
+    works = True
+    """Whether it may download, and write to the store."""
+
+    def __init__(self, config: Config, request: Request) -> None:
+        self.config, self.request = config, request
+        self.store, self.tools = Store(read_only=not self.works), Tools(config.llamacpp)
+        self.result = Result(name=config.name)
+        self.step = StageResult(name="", status="pending")
+        self.error: TunecastError | OSError | None = None
+        self.finished = False
+        self.used: dict[str, tuple[Stage[Any], str, str | None]] = {}
+        self.adopted: list[str] = []
+        self._order: list[str] = []
+        self._beyond: list[str] = []
+        self._fresh: set[str] = set()
+        self._worker: Worker | None = None
+
+    def walk(self, pipeline: Callable[["Run"], None]) -> None:
+        """A first pass takes no step, and so learns their order."""
+        self.finished = True
+        pipeline(self)
+        for name in filter(None, (self.request.redo, until := self.request.until)):
+            if name not in self._order:
+                raise InputError(f"{name} is not a stage. The stages are: {', '.join(self._order)}.")
+        self._beyond = self._order[self._order.index(until) + 1 :] if until else []
+        with self.store.in_use(), contextlib.closing(self.tools), contextlib.closing(self):
+            while True:
+                self.finished = False
+                with contextlib.suppress(Rebuilt):
+                    return pipeline(self)
+                self.result.checks, self.result.not_run, self.result.files = [], [], []
+
+    def enter(self, step: StageResult) -> None:
+        self.step = step
+        self._order += [step.name] * (step.name not in ("", *self._order))
+        self.finished |= step.name in self._beyond
+
+    def obtain(self, stage: Stage[F], name: str | None = None) -> Made[F]:
+        """It is reported as part of the step at hand, unless `name` says otherwise."""
+        self.used[stage.id] = stage, name or self.step.name, None if name else self.step.quant
+        made = self._obtain(*self.used[stage.id], need_files=not stage.scratch)
+        self._warn(stage, made)
+        return made
+
+    def adopt(self, kind: type[Stage[F]], artifact_id: str) -> Made[F]:
+        """Use an artifact that a run record names, in place of a stage."""
+        found, name = self.store.find(artifact_id), self.step.name
+        if found is None or (damage := self.store.damage(found)):
+            raise StageError(
+                f"The recorded {name} artifact {artifact_id} is damaged: {damage if found else 'it is gone'}."
+            )
+        self.request.wrap(name, lambda: True)
+        self.note(StageResult(name=name, status="cached", reason="from the run record", path=found.path))
+        self.adopted.append(artifact_id)
+        return kind.read(found)
+
+    def has(self, stage: Stage[Any]) -> bool:
+        return self.store.find(stage.id) is not None
+
+    def before(self, stage: Stage[Any], action: Callable[[], object]) -> None:
+        """Do something only if the stage is going to run."""
+        if self.step.name == self.request.redo or not self.has(stage):
+            action()
+
+    def work(self, reason: str, action: Callable[[], object]) -> None:
+        """Do a part of the step that makes no artifact."""
+        if self.request.only_cached:
+            raise WorkToDo
+        began = time.monotonic()
+        action()
+        self.note(StageResult(name=self.step.name, status="ran", reason=reason, seconds=_since(began)))
+
+    def need(self, artifact: Artifact) -> None:
+        """Make sure that a scratch artifact's files are there, for a reader that is not a stage."""
+        self._restore(artifact.manifest.id)
+
+    def tell(self, warning: str) -> None:
+        """A warning that should not wait for the end of the run."""
+        if self.works and warning not in self.result.warnings:
+            progress.say(f"  Warning: {warning}")
+        self.result.warn(warning)
+
+    def note(self, entry: StageResult) -> None:
+        """Add to the report. Stages of one step show as one entry, with the most eventful status."""
+        for known in self.result.stages:
+            if known.label == entry.label:
+                known.seconds += entry.seconds
+                if known.status == "cached" or entry.status == "failed":
+                    known.status, known.reason = entry.status, entry.reason
+                return
+        self.result.stages += [entry] * bool(entry.name)
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        progress.close_bars()
+        if worker:
+            worker.close()
+
+    def _lookup(self, stage: Stage[Any], name: str, need_files: bool) -> tuple[Artifact | None, str]:
+        """The usable artifact, or why there is none."""
+        if name == self.request.redo and stage.id not in self._fresh:
+            return None, "asked for with --redo"
+        found = self.store.find(stage.id)
+        damage = self.store.damage(found) if found and need_files else None
+        if not found and self.store.payload(stage.id, scratch=False).exists():
+            damage = "manifest.json is missing or has changed"
+        if damage and stage.trains:
+            raise StageError(
+                f"The adapter in {self.store.home(stage.id)} is damaged: {damage}. Put the file back from a "
+                f"backup or from an output folder's adapter/, or train again with `tunecast run CONFIG --redo {name}`."
+            )
+        if damage:
+            return None, "its scratch files are gone, and a later stage needs them" if stage.scratch else damage
+        if found:
+            return found, ""
+        return None, reasons.reason(stage.inputs, reasons.nearest(stage.inputs, self.store.all(stage.kind)))
+
+    def _warn(self, stage: Stage[Any], made: Made[Facts]) -> None:
+        for warning in made.facts.warnings:
+            (self.tell if stage.id in self._fresh else self.result.warn)(warning)
+
+    def _obtain(self, stage: Stage[Any], name: str, quant: str | None, need_files: bool) -> Made[Any]:
+        entry = StageResult(name=name, quant=quant, status="failed")
+        made: list[Artifact] = []
+
+        def work() -> bool:
+            found, entry.reason = self._lookup(stage, name, need_files)
+            entry.status = "cached" if found else "failed"
+            made.append(found or self._make(stage, entry, need_files))
+            return entry.status == "cached"
+
+        try:
+            if self._lookup(stage, name, need_files)[0] is None:
+                entry.status = "pending"
+                if self.request.only_cached:
+                    raise WorkToDo
+                for part in contents(stage):
+                    self._restore(part.origin)
+                entry.status = "failed"
+            self.request.wrap(_title(stage, entry), work)
+        except TunecastError as error:
+            entry.reason = str(error).splitlines()[0] if entry.status == "failed" else "not reached"
+            self.note(entry)
+            raise
+        entry.path = made[0].path
+        self.note(entry)
+        return stage.read(made[0])
+
+    def _restore(self, artifact_id: str | None) -> None:
+        if artifact_id not in self.used or not self.used[artifact_id][0].scratch:
+            return
+        before = self.store.find(artifact_id)
+        if before and self.store.damage(before):
+            after = self._obtain(*self.used[artifact_id], need_files=True)
+            if after.manifest.outputs != before.manifest.outputs:
+                raise Rebuilt
+
+    def _make(self, stage: Stage[Any], entry: StageResult, need_files: bool) -> Artifact:
+        self.tools.install()
+        home = self.store.home(stage.id)
+        with contextlib.ExitStack() as locks:
+            locks.enter_context(files.lock(home, waiting=f"{entry.label}: waiting for another run that is doing it"))
+            if found := self._lookup(stage, entry.name, need_files)[0]:
+                entry.status, entry.reason = "cached", ""
+                return found
+            for origin in {part.origin for part in contents(stage) if part.origin in self.used}:
+                if self.used[origin][0].scratch:
+                    locks.enter_context(files.lock(self.store.home(origin), shared=True))
+            progress.say(f"{_title(stage, entry)}: {entry.reason}")
+            began = time.monotonic()
+            try:
+                facts = self._execute(stage, entry.label).model_dump(mode="json")
+            finally:
+                entry.seconds = _since(began)
+            kind, key = stage.id.split("/")
+            manifest = Manifest(kind=kind, key=key, scratch=stage.scratch, inputs=stage.inputs, facts=facts)
+            manifest.versions = {library: version(library) for library in RECORDED_LIBRARIES}
+            manifest.seconds = entry.seconds
+            made = self.store.commit(manifest, sync=stage.keep is Keep.PRECIOUS)
+        self._fresh.add(stage.id)
+        entry.status, entry.seconds = "ran", _since(began)
+        return made
+
+    def _execute(self, stage: Stage[Any], label: str) -> Facts:
+        log = self.store.log(stage.id)
+        log.write_text("")
+        if self._worker and stage.worker != self._worker.name and not stage.light:
+            self.close()
+        target = self.store.payload(stage.id, stage.scratch)
+        if stage.scratch:
+            files.remove(target)
+        try:
+            with files.building(target) as out:
+                try:
+                    if not (stage.worker and self.isolate):
+                        return stage.run(out, log)
+                    self._worker = self._worker or Worker(stage.worker, log)
+                    return self._worker.run(stage, out, log)
+                except BaseException:
+                    self.close()
+                    raise
+        except TunecastError as error:
+            if error.exit_status != 1:
+                raise
+            raise type(error)(f"{label} failed. {error}\nLog: {log}") from error
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise StageError(
+                    f"{label} failed: no space left on the disk that holds {target.parent}. Free some, for example "
+                    "with `tunecast cache gc`, and run the same command again. Finished stages are kept."
+                ) from error
+            log.write_text(log.read_text(errors="replace") + traceback.format_exc())
+            raise StageError(f"{label} failed. {type(error).__name__}: {error}\nLog: {log}") from error
+        finally:
+            progress.close_bars()
+
+
+def _title(stage: Stage[Any], entry: StageResult) -> str:
+    return entry.label if entry.name == stage.kind else f"{entry.label} ({stage.kind})"
+
+
+def _since(began: float) -> float:
+    return round(time.monotonic() - began, 2)

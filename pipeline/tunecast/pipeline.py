@@ -1,0 +1,53 @@
+"""The whole job, from top to bottom. The flows, the command line and the Python API all run this.
+
+Only this file knows the order. Each call is a step, which lives in its own folder under `stages`, and which takes what
+it can from the store. A step that the config does not ask for does nothing.
+"""
+
+from tunecast.engine.run import Run
+from tunecast.stages.adapter import adopt
+from tunecast.stages.choose import choose
+from tunecast.stages.conflicts import refuse_conflicts
+from tunecast.stages.convert import convert, free_scratch
+from tunecast.stages.data import prepare_data
+from tunecast.stages.gate import gate
+from tunecast.stages.imatrix import weigh
+from tunecast.stages.lora import export_lora
+from tunecast.stages.merge import merge
+from tunecast.stages.publish import publish
+from tunecast.stages.quantize import quantize
+from tunecast.stages.reference import record_reference
+from tunecast.stages.rehearse import rehearse
+from tunecast.stages.source import find_source
+from tunecast.stages.stamp import stamp
+from tunecast.stages.tokenizer import export_tokenizer
+from tunecast.stages.train import train
+from tunecast.stages.verify import verify
+from tunecast.stages.verify.diagnosis import require_sound
+
+
+def pipeline(run: Run) -> None:
+    refuse_conflicts(run)
+    source = find_source(run)
+    tokenizer = export_tokenizer(run, source)
+    data = prepare_data(run, source, tokenizer)
+    rehearsal = rehearse(run, source, tokenizer, data)
+
+    trained = train(run, source, tokenizer, data, rehearsal)
+    adopted = adopt(run, source, tokenizer, data, rehearsal)
+    tuned = trained or adopted
+    reference = record_reference(run, tuned, data)
+
+    merged = merge(run, tuned, reference)
+    half = convert(run, merged, rehearsal)
+    matrix = weigh(run, half, data)
+    files = [quantize(run, wanted, half, matrix) for wanted in choose(run, half, matrix, tuned, reference)]
+    free_scratch(run, half)
+    files = [stamp(run, file, rehearsal, data) for file in files]
+
+    checked = [verify(run, file, tuned, reference) for file in files]
+    require_sound(run, checked, tuned, reference)
+    lora = export_lora(run, checked, tuned, rehearsal, reference)
+
+    checked = [gate(run, file, data, reference) for file in checked]
+    publish(run, checked, lora, tuned, merged, data)

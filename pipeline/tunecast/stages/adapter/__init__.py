@@ -1,0 +1,131 @@
+"""Takes in an adapter that was trained elsewhere, and refuses one that merging could not honour."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from tunecast.engine.run import Run
+from tunecast.engine.stage import Facts, Keep, Made, Stage
+from tunecast.engine.step import step
+from tunecast.errors import InputError
+from tunecast.model.base import Layout, canonical
+from tunecast.sources.models import ADAPTER_FILES, read_settings
+from tunecast.stages import recorded
+from tunecast.stages.data import Data
+from tunecast.stages.source import Source
+from tunecast.stages.tokenizer import Tokenizer
+from tunecast.stages.values import Rehearsal, Tuned
+from tunecast.store import records
+from tunecast.store.content import Content
+
+# Each of these computes something other than base plus scaled B times A.
+NOT_MERGEABLE = (
+    "alora_invocation_tokens",
+    "layer_replication",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "kasa_config",
+)
+CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+
+
+class AdapterFacts(Facts):
+    embedding_rows: int | None = Field(alias="rows")
+    """Where the adapter holds an embedding."""
+    trained_rows: int
+    """One past the last embedding row that it trains by itself."""
+
+
+@step("adapter", when=lambda config: config.adapter)
+def adopt(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, rehearsal: Rehearsal) -> Tuned:
+    adapter, rows = take_in(run, source, tokenizer, rehearsal.layout)
+    # The pinned tokenizer already holds its settings, and the sample rows may be gone when the record is used.
+    stored = recorded.stored_config(run.config)
+    stored.update(model=source.model.name, revision=source.model.revision, tokenizer={})
+    stored.update(train={"base": source.form, "double_quant": source.double_quant})
+    stored.update(data={"system": run.config.data.system})
+    stored.pop("gate", None)
+    made = {"adapter": adapter.manifest.id, "tokenizer": tokenizer.manifest.id}
+    record = records.RunRecord(name=run.config.name, config=stored, settings="", dataset=[], artifacts=made)
+    records.save_run(run.store, record)
+    if not data:
+        run.result.warn(
+            "No sample rows were given, so the prompt format that the adapter was trained on is unverified."
+        )
+    return Tuned(source, source.base(run), tokenizer.part("tokenizer"), rehearsal.architecture, rows, adapter)
+
+
+def take_in(run: Run, source: Source, tokenizer: Tokenizer, layout: Content) -> tuple[Made[AdapterFacts], int]:
+    """The adapter, and the embedding rows of the model that it makes, which the rehearsal needs too."""
+    assert source.adapter
+    adapter = run.obtain(ImportAdapter(source.adapter.weights(run.works, ADAPTER_FILES), layout), "adapter")
+    ours, own = tokenizer.facts, adapter.facts.embedding_rows
+    declared = source.model.json("config.json").get("vocab_size", ours.embedding_rows)
+    have = own or max(declared, ours.base_size, adapter.facts.trained_rows)
+    if ours.size > have:
+        raise InputError(
+            f"The adapter's tokenizer has {ours.size:,} tokens, but the embedding has only {have:,} rows. The new rows "
+            "were not saved with the adapter, which needs modules_to_save or trainable_token_indices for that."
+        )
+    return adapter, own or max(have, ours.embedding_rows)
+
+
+@dataclass(frozen=True)
+class ImportAdapter(Stage[AdapterFacts]):
+    """Makes `adapter/`, with its weights as safetensors."""
+
+    kind = "adapter"
+    keep = Keep.PRECIOUS
+    worker = "model"
+
+    source: Content
+    layout: Content
+
+    def run(self, out: Path, log: Path) -> AdapterFacts:
+        from safetensors.torch import save_file
+
+        from tunecast.model.weights import Checkpoint
+
+        config = read_settings(self.source.path / "adapter_config.json")
+        _refuse_other_methods(config)
+        (out / "adapter").mkdir()
+        target, source = (
+            out / "adapter" / "adapter_model.safetensors",
+            self.source.path / "adapter_model.safetensors",
+        )
+        tensors = Checkpoint([source if source.is_file() else source.with_suffix(".bin")])
+        if source.is_file():
+            shutil.copyfile(source, target)
+        else:
+            save_file({name: tensors.read(name).contiguous() for name in tensors.names}, target, {"format": "pt"})
+        if not tensors.names:
+            raise InputError("The adapter's file holds no tensors. It was probably saved from a sharded model.")
+        if broken := next((name for name in tensors.names if not tensors.read(name).isfinite().all()), None):
+            raise InputError(f"The adapter's {broken} holds NaN or infinity. Use an earlier checkpoint.")
+        config["base_model_name_or_path"] = None
+        (out / "adapter" / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        layout = Layout.model_validate_json(self.layout.path.read_bytes())
+        rows, by_row = None, config.get("trainable_token_indices") or ()
+        for name in tensors.names:
+            table, _, part = canonical(name).partition(f"{layout.embedding}.")
+            if not table and part.endswith(("weight", "lora_embedding_A")) and "magnitude" not in part:
+                rows = tensors.shape(name)[part == "lora_embedding_A"]
+        trained = [token for ids in (by_row.values() if isinstance(by_row, dict) else [by_row]) for token in ids]
+        return AdapterFacts(rows=rows, trained_rows=max(trained, default=-1) + 1)
+
+
+def _refuse_other_methods(config: dict[str, Any]) -> None:
+    if config.get("peft_type") != "LORA":
+        raise InputError(f"The adapter's method is {config.get('peft_type')}. Tunecast exports LoRA, rsLoRA and DoRA.")
+    if used := next((key for key in NOT_MERGEABLE if config.get(key)), None):
+        raise InputError(f"The adapter uses {used}, which cannot be merged into plain weights.")
+    if str(config.get("init_lora_weights")).lower().startswith(CHANGES_THE_BASE):
+        raise InputError(
+            f"The adapter was initialised with {config['init_lora_weights']}, which alters the base weights. Save it "
+            "as plain LoRA with PEFT's path_initial_model_for_weight_conversion."
+        )

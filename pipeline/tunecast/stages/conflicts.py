@@ -1,0 +1,30 @@
+"""Refuses, before any work, the settings that could only fail after training."""
+
+from tunecast.config.quants import AUTO, QUANTS
+from tunecast.engine.run import Run
+from tunecast.engine.step import step
+from tunecast.errors import InputError
+from tunecast.stages import gate
+from tunecast.stages.lora import NOT_PLAIN
+from tunecast.tokenizer.template_edits import read_template
+
+
+@step()
+def refuse_conflicts(run: Run) -> None:
+    config = run.config
+    settings, rows = config.export, config.data.train or config.data.eval
+    needing = [quant for quant in settings.quants if quant != AUTO and QUANTS[quant].needs_imatrix]
+    if (needing or settings.imatrix) and not rows:
+        raise InputError(
+            f"{(needing or ['export.imatrix'])[0]} needs sample rows for its importance matrix. Set data.train."
+        )
+    if settings.max_size and AUTO not in settings.quants:
+        raise InputError("export.max_size guides the choice of a type, so it needs export.quants: [auto].")
+    grown = config.tokenizer.add_tokens or config.tokenizer.add_special_tokens
+    if settings.lora and (grown or config.train.use_dora or config.train.modules_to_save):
+        raise InputError(f"{NOT_PLAIN}. Set export.lora=false.")
+    if blocker := next((path for path in (config.output, *config.output.parents) if path.is_file()), None):
+        raise InputError(f"output is {config.output}, but {blocker} is a file. Name a folder.")
+    read_template(settings.chat_template, "export.chat_template")
+    if config.gate:
+        gate.metric(config)

@@ -1,0 +1,53 @@
+"""Converts the merged folder to a 16-bit GGUF with llama.cpp's converter, and the vocabulary that was proven."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunecast.engine.run import Run
+from tunecast.engine.stage import Keep, Stage
+from tunecast.engine.step import step
+from tunecast.llamacpp import converter
+from tunecast.llamacpp import header as headers
+from tunecast.llamacpp.toolchain import Converter
+from tunecast.stages.merge import HalfFacts, Merged
+from tunecast.stages.values import MODEL, File, Link, Rehearsal
+from tunecast.store.content import Content
+
+
+@step("convert")
+def convert(run: Run, merged: Merged, rehearsal: Rehearsal) -> File:
+    half = converted(run, merged, rehearsal)
+    _free(run, half.chain[:-1])
+    return half
+
+
+def converted(run: Run, merged: Merged, rehearsal: Rehearsal) -> File:
+    made = run.obtain(Convert(merged.made.part(), rehearsal.header, merged.made.facts.type, run.tools.converter))
+    return File((Link("merge", merged.made, None),), moved=merged.moved).then("convert", made, made.facts.type)
+
+
+@step()
+def free_scratch(run: Run, half: File) -> None:
+    _free(run, half.chain)
+
+
+def _free(run: Run, spent: tuple[Link, ...]) -> None:
+    for link in spent if run.config.export.free_scratch else ():
+        if link.quant or not run.config.export.merged:
+            run.store.free(link.made)
+
+
+@dataclass(frozen=True)
+class Convert(Stage[HalfFacts]):
+    kind = "convert"
+    keep = Keep.SCRATCH
+
+    merged: Content
+    vocabulary: Content
+    type: str
+    converter: Converter
+
+    def run(self, out: Path, log: Path) -> HalfFacts:
+        vocabulary = headers.read(self.vocabulary.path)
+        converter.convert(self.converter, self.merged.path, vocabulary, out / MODEL, self.type.lower(), log)
+        return HalfFacts(type=self.type)

@@ -1,0 +1,121 @@
+"""Writes the small files of a release, and lists all that its output folder is to hold."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunecast.engine.run import Run
+from tunecast.engine.stage import Facts, Stage
+from tunecast.engine.step import step
+from tunecast.llamacpp import header as headers
+from tunecast.ollama import modelfile
+from tunecast.report import page
+from tunecast.results import Result
+from tunecast.sources.models import TRAINED_ON, read_settings
+from tunecast.stages.data import Data
+from tunecast.stages.merge import Merged
+from tunecast.stages.publish import card
+from tunecast.stages.values import Tuned
+from tunecast.stages.verify import Checked, file_name
+from tunecast.store import files, output, records
+from tunecast.store.content import Content, unkeyed
+from tunecast.store.hashing import digest, file_digest
+
+
+class BundleFacts(Facts):
+    listed: dict[str, dict[str, str]]
+    """Where in the store each file of the output folder is, so that a release can be restored."""
+    files: dict[str, str]
+    """The artifact of each GGUF by its type, a whole model first."""
+
+
+@step("publish")
+def publish(
+    run: Run, checked: Sequence[Checked], lora: Checked | None, tuned: Tuned, merged: Merged, data: Data | None
+) -> None:
+    config, ggufs = run.config, [each.file for each in (*checked, lora) if each]
+    entries = [Entry(file_name(run, file), file.content, file.quant) for file in ggufs]
+    entries += [Entry("tokenizer", tuned.tokenizer), Entry("adapter", tuned.adapter)]
+    entries += [Entry("merged", merged.made.part())] * config.export.merged
+    stage = Bundle(
+        entries=tuple(entries),
+        system=config.data.system,
+        model=tuned.source.model.name,
+        base={"base": tuned.base.form, "double_quant": tuned.base.double_quant},
+        context=config.export.context_length,
+        longest=data.facts.longest if data else 0,
+        verdict=f"#{digest([check.model_dump() for check in run.result.checks])}",
+        result=run.result,
+    )
+    bundle = run.obtain(stage)
+
+    def deliver() -> None:
+        if config.export.merged:
+            run.need(merged.made)
+        output.deliver(run.store, bundle, config.output)
+
+    if difference := output.difference(config.output, bundle):
+        run.work(difference, deliver)
+    used = [*run.used, *run.adopted]
+    release = records.Release(name=config.name, output=str(config.output), bundle=bundle.manifest.id, artifacts=used)
+    records.save_release(run.store, release)
+    for told, file in zip(run.result.files, ggufs, strict=True):
+        told.path = config.output / file_name(run, file)
+    run.result.output, run.result.report = config.output, config.output / "report.html"
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    content: Content
+    quant: str | None = None
+
+
+@dataclass(frozen=True)
+class Bundle(Stage[BundleFacts]):
+    kind = "publish"
+
+    entries: tuple[Entry, ...]
+    system: str | None
+    model: str
+    base: dict[str, object]
+    context: int | None
+    longest: int
+    verdict: str
+    result: Result = unkeyed()
+
+    def run(self, out: Path, log: Path) -> BundleFacts:
+        by_name = {entry.name: entry.content.path for entry in self.entries}
+        result = self.result.model_copy(deep=True)
+        quants = {entry.quant: entry for entry in self.entries if entry.quant}
+        for file in result.files:
+            file.path = Path(quants[file.quant].name)
+        for stage in result.stages:
+            stage.path = None
+        self._write_adapter(by_name["adapter"], by_name["tokenizer"], out / "adapter")
+        main = result.whole_files[0]
+        written = modelfile.compose(headers.read(by_name[main.path.name]), self.context, self.longest)
+        if written.template:
+            (out / "Modelfile").write_text(written.text(main.path.name), encoding="utf-8")
+        result.warn(*written.warnings)
+        (out / "README.md").write_text(card.write(result, self.system, bool(written.template)), encoding="utf-8")
+        page.write(result, out)
+        listed = {}
+        for entry in self.entries:
+            inside = files.listing(entry.content.path) if entry.content.path.is_dir() else {"": entry.content.path}
+            for name, path in inside.items():
+                target = f"{entry.name}/{name}".rstrip("/")
+                stored = path.name if entry.quant or entry.name == "merged" else f"{entry.name}/{name}"
+                if not (out / target).exists():
+                    listed[target] = {"artifact": entry.content.origin, "file": stored, "digest": file_digest(path)}
+        made = {quant: entry.content.origin for quant, entry in quants.items()}
+        return BundleFacts.model_validate({"listed": listed, "files": made, "warnings": written.warnings})
+
+    def _write_adapter(self, adapter: Path, tokenizer: Path, out: Path) -> None:
+        """PEFT's layout, with the base's name and the tokenizer, so that the folder stands on its own."""
+        shutil.copytree(tokenizer, out)
+        config = read_settings(adapter / "adapter_config.json") | {"base_model_name_or_path": self.model}
+        (out / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+        files.write_json(out / TRAINED_ON, self.base)

@@ -1,0 +1,56 @@
+"""Run records, through which an adapter is exported when its dataset or its config is gone."""
+
+from pathlib import Path
+from typing import Any
+
+from tunecast.config.schema import Config
+from tunecast.engine.run import Run
+from tunecast.errors import InputError
+from tunecast.store import records
+from tunecast.store.content import describe
+from tunecast.store.hashing import digest
+from tunecast.tokenizer.template_edits import read_template
+
+
+def stored_config(config: Config) -> dict[str, Any]:
+    """Without the query and password of a data URL, which may hold a token."""
+    from tunecast.sources.download import public
+
+    stored = config.model_dump(mode="json", exclude_unset=True)
+    for source in (source for key in ("train", "eval") for source in stored.get("data", {}).get(key, ())):
+        source["path"] = public(source["path"])
+    return stored
+
+
+def dataset_place(stored: dict[str, Any]) -> str:
+    return ", ".join(source["path"] for source in stored.get("data", {}).get("train", ()))
+
+
+def settings(config: Config) -> str:
+    """Names files as another machine would: without their folders."""
+    data = config.data
+    sources = [[Path(each.path.partition("?")[0]).name, each.config, each.split, each.sheet] for each in data.train]
+    columns = [data.system, data.prompt, data.response, data.text, bool(data.eval) or data.holdout]
+    template = read_template(config.tokenizer.chat_template, "tokenizer.chat_template")
+    tokenizer = config.tokenizer.model_copy(update={"chat_template": template})
+    return digest([sources, columns, config.train.max_length, describe(config.train.recipe()), describe(tokenizer)])
+
+
+def find(run: Run, dataset: list[str]) -> records.RunRecord | None:
+    """The newest run with these settings and this dataset: by its bytes if it is here, or else by its place."""
+    found = records.runs(run.store)
+    if run.request.adapter_id:
+        return next(record for record in found if record.artifacts["adapter"] == run.request.adapter_id)
+    found = [each for each in found if each.settings == settings(run.config) and dataset in ([], each.dataset)]
+    place = dataset_place(stored_config(run.config))
+    found = [each for each in found if dataset_place(each.config) == place] or found
+    found = [each for each in found if each.name == run.config.name] or found
+    # One file that has changed over time is one project. Several files with equal settings may be several.
+    places = {dataset_place(each.config): each.artifacts["adapter"] for each in reversed(found)}
+    if len(places) > 1 and len({tuple(each.dataset) for each in found}) > 1:
+        listed = "".join(f"\n  {adapter}, trained on {where}" for where, adapter in places.items())
+        raise InputError(
+            f"{place} is not here, and runs on several datasets have these settings. "
+            f"Name the adapter, as in `tunecast export ID`:{listed}"
+        )
+    return next(iter(found), None)

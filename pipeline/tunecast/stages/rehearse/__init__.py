@@ -1,0 +1,195 @@
+"""Rehearses the export before training, in three parts that are cached apart."""
+
+import dataclasses
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunecast import processes
+from tunecast.checks import metadata, prompts, resolve, soundness, token_ids
+from tunecast.config.schema import Recipe
+from tunecast.engine.run import Run
+from tunecast.engine.stage import Facts, Made, Stage
+from tunecast.engine.step import step
+from tunecast.errors import CheckError, InputError, StageError
+from tunecast.llamacpp import converter, native
+from tunecast.llamacpp import header as headers
+from tunecast.llamacpp import vocabulary as fields
+from tunecast.llamacpp.server import serve_vocabulary
+from tunecast.llamacpp.toolchain import Converter, Runtime
+from tunecast.model import config_files
+from tunecast.model.families import family
+from tunecast.outcome import Findings, StageResult
+from tunecast.stages.adapter import take_in
+from tunecast.stages.data import Data, read_examples, read_lines
+from tunecast.stages.source import Source
+from tunecast.stages.stamp import Serving
+from tunecast.stages.tokenizer import Tokenizer
+from tunecast.stages.values import Rehearsal, Sizes
+from tunecast.store import files
+from tunecast.store.content import Content
+from tunecast.tokenizer.chat import Chat
+
+PROMPTS_REHEARSED = 50
+
+
+class VocabularyFacts(Facts):
+    architecture: str
+    pre: str | None
+    known: bool = True
+    """Whether the runtime knows the architecture."""
+
+
+def rehearse(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None) -> Rehearsal:
+    """Three steps under one name, so that in a plan what follows waits only for the part that it uses."""
+    architecture = _build(run, source)
+    vocabulary = _prove(run, source, tokenizer, architecture)
+    _serve(run, tokenizer, vocabulary, data)
+    return Rehearsal(architecture, vocabulary)
+
+
+@step("preflight")
+def _build(run: Run, source: Source) -> Made[Sizes]:
+    settings = run.config.train
+    modules = () if source.adapter else (tuple(settings.target_modules), tuple(settings.modules_to_save))
+    return run.obtain(Architecture(source.model_config, run.config.trust_remote_code, *modules))
+
+
+@step("preflight")
+def _prove(run: Run, source: Source, tokenizer: Tokenizer, architecture: Made[Sizes]) -> Made[VocabularyFacts]:
+    tools, rows = run.tools, tokenizer.facts.embedding_rows
+    if source.adapter:
+        _, rows = take_in(run, source, tokenizer, architecture.part("layout.json"))
+    stage = Vocabulary(tokenizer.part("tokenizer"), source.model_config, rows, tools.converter, tools.runtime)
+    vocabulary = run.obtain(stage)
+    if not vocabulary.facts.known and tools.may_build and (native.is_built() or not native.missing_tool()):
+        tools.require_native()
+        vocabulary = run.obtain(dataclasses.replace(stage, runtime=tools.runtime))
+    if not vocabulary.facts.known:
+        raise InputError(
+            f"{tools.runtime.version} cannot run the architecture {vocabulary.facts.architecture}. Install cmake, make "
+            "and a C++ compiler so that a newer one can be built, or set llamacpp.folder to your own build."
+        )
+    return vocabulary
+
+
+@step("preflight")
+def _serve(run: Run, tokenizer: Tokenizer, vocabulary: Made[VocabularyFacts], data: Data | None) -> None:
+    texts, held_out = (data.part("texts.jsonl"), data.part("held_out.jsonl")) if data else (None, None)
+    proven, accept = vocabulary.part("vocabulary.gguf"), run.config.verify.accept_token_differences
+    served = run.obtain(Preflight(tokenizer.part("tokenizer"), proven, run.tools.runtime, texts, held_out, accept))
+    run.result.extend(findings := Findings(**files.read_json(served.path / "findings.json")), "vocabulary")
+    if findings.failures:
+        run.note(StageResult(name="preflight", status="failed", reason=findings.failures[0].detail))
+        raise CheckError(f"The rehearsal of the export failed, so nothing was trained.\n{findings.failure_text()}")
+    if run.config.export.stop:
+        Serving.of(run.config, data).apply(header := headers.read(proven.path), header)
+
+
+@dataclass(frozen=True)
+class Architecture(Stage[Sizes]):
+    """Shows that transformers can build the model and PEFT can adapt it. Makes `layout.json`."""
+
+    kind = "architecture"
+    libraries = ("transformers",)
+    worker = "model"
+
+    model_config: Content
+    trust_remote_code: bool
+    target_modules: tuple[str, ...] = ("all-linear",)
+    modules_to_save: tuple[str, ...] = ()
+
+    def run(self, out: Path, log: Path) -> Sizes:
+        from accelerate import init_empty_weights
+
+        from tunecast.model import loading, lora
+
+        model = loading.skeleton(self.model_config.path, self.trust_remote_code)
+        method = getattr(model.config, "quantization_config", None) or {"load_in_4bit": True}
+        if not method.get("load_in_4bit"):
+            raise InputError(
+                f"The model is stored quantized with {method.get('quant_method')}. Use its 16-bit release."
+            )
+        layout = loading.layout_of(model)
+        (out / "layout.json").write_text(layout.model_dump_json())
+        apart = any(part.endswith(name) for name in self.modules_to_save for part in (layout.head, layout.embedding))
+        if apart and family(model.config.model_type).always_tied:
+            raise InputError(
+                "llama.cpp ties this family's head to its embedding. Take both out of train.modules_to_save."
+            )
+        sizes = [parameter.numel() for parameter in model.parameters()]
+        unrounded = sum(sizes) - loading.packable(model)
+        with init_empty_weights():
+            lora.with_lora(
+                model, Recipe(target_modules=[*self.target_modules], modules_to_save=[*self.modules_to_save])
+            )
+        return Sizes(parameters=sum(sizes), unrounded=unrounded, largest=max(sizes))
+
+
+@dataclass(frozen=True)
+class Vocabulary(Stage[VocabularyFacts]):
+    """Converts the vocabulary alone, and proves it by ids. Makes `vocabulary.gguf`."""
+
+    kind = "vocabulary"
+    light = True
+
+    tokenizer: Content
+    model_config: Content
+    rows: int
+    converter: Converter
+    runtime: Runtime
+
+    def run(self, out: Path, log: Path) -> VocabularyFacts:
+        config = config_files.pinned(self.model_config.path, self.rows, "float16")
+        with tempfile.TemporaryDirectory(dir=out) as name:
+            folder = Path(shutil.copytree(self.tokenizer.path, Path(name) / "model"))
+            config_files.write(folder, config, self.model_config.path, None)
+            suggested = converter.rehearse(self.converter, folder, Path(name) / "suggested.gguf", log)
+        if (rope := metadata.check_rope(suggested, config)).failures:
+            raise CheckError(f"The converter loses the model's settings.\n{rope.failure_text()}")
+        chat = Chat.load(self.tokenizer.path)
+        proven = resolve.resolve(chat, self.rows, suggested, self.runtime, log, trusted=True)
+        headers.write(proven, out / "vocabulary.gguf")
+        facts = VocabularyFacts(architecture=proven.get("general.architecture"), pre=proven.get(fields.PRE))
+        try:
+            command = [self.runtime.program("llama-tokenize"), "-m", out / "vocabulary.gguf", "-p", "a", "--ids"]
+            processes.run("llama-tokenize", command, log)
+        except StageError as error:
+            if "unknown model architecture" not in str(error):
+                raise
+            facts.known = False
+        return facts
+
+
+@dataclass(frozen=True)
+class Preflight(Stage[Facts]):
+    """Holds the vocabulary in llama.cpp against the tokenizer, on probes and on the user's own rows."""
+
+    kind = "preflight"
+    light = True
+
+    tokenizer: Content
+    vocabulary: Content
+    runtime: Runtime
+    texts: Content | None
+    held_out: Content | None
+    accept_differences: bool
+
+    def run(self, out: Path, log: Path) -> Facts:
+        chat, header = Chat.load(self.tokenizer.path), headers.read(self.vocabulary.path)
+        definition, advice = chat.definition, "Try another tokenizer.chat_template, or a newer llamacpp.folder."
+        findings = soundness.check(header, advice)
+        findings.extend(metadata.check_vocabulary(header, chat, advice))
+        examples = prompts.standard_examples(definition.template, definition.roles, chat.encode)
+        examples += read_examples(self.held_out.path, PROMPTS_REHEARSED) if self.held_out else []
+        texts = read_lines(self.texts.path) if self.texts else [example.prompt for example in examples]
+        with serve_vocabulary(self.runtime, header, log) as server:
+            findings.extend(token_ids.check_probes(server, chat, token_ids.probe_ids(chat), advice))
+            rows = list(zip(texts, chat.encode_all(texts), strict=True))
+            what = "training rows" if self.texts else "sample prompts"
+            findings.extend(token_ids.check_rows(server, chat, rows, what, self.accept_differences))
+            findings.extend(prompts.check_prompts(server, examples, prompts.bos_of(header), advice))
+            findings.extend(prompts.check_stops(server, {chat.end_of_turn_id: chat.turns.end_of_turn}, advice))
+        files.write_json(out / "findings.json", findings.model_dump())
+        return Facts()

@@ -1,0 +1,73 @@
+"""Estimates disk and memory before training, so that they do not run out after it."""
+
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from tunecast import progress
+from tunecast.config.quants import AUTO, QUANTS
+from tunecast.config.schema import Config
+from tunecast.errors import InputError
+from tunecast.llamacpp import toolchain
+from tunecast.stages.values import Sizes
+from tunecast.store.artifacts import Store
+
+
+def check_disk(config: Config, store: Store, sizes: Sizes, to_download: bool) -> None:
+    half = 2 * sizes.parameters
+    quants = sum(
+        sizes.parameters * (8.5 if quant == AUTO else QUANTS[quant].bits) / 8 for quant in config.export.quants
+    )
+    tried = 2 * half * (AUTO in config.export.quants)
+    scratch = max(2 * half, half + quants + tried) if config.export.free_scratch else 2 * half + quants + tried
+    needs = [(store.scratch, scratch), (store.root, quants), (config.output, quants + half * config.export.merged)]
+    if to_download:
+        from huggingface_hub import constants
+
+        needs.append((Path(constants.HF_HUB_CACHE), half))
+    disks: dict[int, tuple[Path, float]] = {}
+    for folder, need in needs:
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        first, total = disks.get(existing.stat().st_dev, (existing, 0))
+        disks[existing.stat().st_dev] = first, total + need
+    for folder, need in disks.values():
+        if need > (free := shutil.disk_usage(folder).free):
+            raise InputError(
+                f"The job needs about {progress.size(need)} on the disk that holds {folder}, which has "
+                f"{progress.size(free)} free. Free some with `tunecast cache gc`, set export.free_scratch=true, or "
+                "point TUNECAST_SCRATCH at a larger disk."
+            )
+
+
+def check_memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None = None) -> None:
+    """The weights alone must fit. `gpus` is each card's memory in bytes."""
+    import psutil
+
+    settings, parameters = config.train, sizes.parameters
+    gpus = (_gpu_memory() if gpus is None else gpus) if settings.device != "cpu" else []
+    if gpus:
+        packed = parameters - sizes.unrounded if settings.base == "nf4" else 0
+        shards = settings.processes * settings.nodes if settings.fsdp else 1
+        need = (packed * 0.57 + (parameters - packed) * (4 if settings.precision == "fp32" else 2)) / shards
+        have, where = max(gpus), "GPU memory"
+        fix = "Use train.base=nf4, a smaller model, or train.fsdp over several GPUs."
+    else:
+        need = parameters * (4 if settings.precision in ("auto", "fp32") else 2) * settings.processes
+        have, where = psutil.virtual_memory().total, "memory"
+        fix = "No GPU is in use. Connect one, or choose a smaller model."
+    if need > have:
+        raise InputError(
+            f"The weights alone need {progress.size(need)} of {where}, and there is {progress.size(have)}. {fix}"
+        )
+
+
+def _gpu_memory() -> list[int]:
+    if not toolchain.has_nvidia():
+        return []
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    return [
+        int(line) * 2**20
+        for line in subprocess.run(query, capture_output=True, text=True).stdout.split()
+        if line.isdigit()
+    ]

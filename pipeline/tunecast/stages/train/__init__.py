@@ -1,0 +1,167 @@
+"""Trains the adapter. No library version is in its key, so no upgrade ever costs the training."""
+
+import gc
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunecast.config.schema import Machine, Recipe
+from tunecast.data.packed import Tokens
+from tunecast.engine import reasons
+from tunecast.engine.run import Run
+from tunecast.engine.stage import Facts, Keep, Made, Stage
+from tunecast.engine.step import step
+from tunecast.errors import InputError, StageError
+from tunecast.model.base import Base
+from tunecast.stages import recorded, resources
+from tunecast.stages.data import Data, read_examples
+from tunecast.stages.reference import expect_checks
+from tunecast.stages.source import NO_ADAPTER, Source
+from tunecast.stages.tokenizer import Tokenizer
+from tunecast.stages.train.job import Job
+from tunecast.stages.values import Rehearsal, Tuned
+from tunecast.store import files, records
+from tunecast.store.content import UNKNOWN, Content, unkeyed
+
+HELD_OUT_ROWS = 64
+
+
+class OtherNode(StageError):
+    """This node has done its share. Node 0 holds the adapter and goes on to export it."""
+
+    exit_status = 0
+
+
+class TrainFacts(Facts):
+    device: str
+    precision: str
+
+
+@step("train", when=lambda config: not config.adapter)
+def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, rehearsal: Rehearsal) -> Tuned:
+    assert data
+    config, architecture = run.config, rehearsal.architecture
+
+    def stage() -> Train:
+        return Train.of(run, source.model.weights(fetch=False), tokenizer, data)
+
+    def prepare() -> None:
+        resources.check_disk(config, run.store, architecture.facts, stage().base.digest == UNKNOWN)
+        resources.check_memory(config, architecture.facts)
+        source.model.weights(fetch=True)
+        expect_checks(run, architecture, data)
+
+    if run.request.may_train:
+        run.before(stage(), prepare)
+        adapter = run.obtain(stage())
+    else:
+        adapter = _stored(run, source, Train.of(run, source.base(run).weights, tokenizer, data))
+    run.store.remove(run.store.root / "checkpoints" / adapter.manifest.key)
+    if adapter.facts.device == "cuda":
+        # Liger patches transformers for the whole process, and the reference may have to run on the CPU.
+        run.close()
+    record = None
+    if source.train:
+        record = records.RunRecord(
+            name=config.name,
+            config=recorded.stored_config(config),
+            settings=recorded.settings(config),
+            dataset=source.dataset,
+            artifacts={"tokenizer": tokenizer.manifest.id, "data": data.manifest.id, "adapter": adapter.manifest.id},
+        )
+        records.save_run(run.store, record)
+    rows = tokenizer.facts.embedding_rows
+    return Tuned(source, source.base(run), tokenizer.part("tokenizer"), architecture, rows, adapter, record)
+
+
+def _stored(run: Run, source: Source, stage: "Train") -> Made[TrainFacts]:
+    """For `export`: the stage's own artifact or, when its key leads to none, the adapter of the recorded run."""
+    if run.request.redo == "train":
+        raise InputError("`export` never trains. Use `tunecast run CONFIG --redo train`.")
+    if stage.base.digest == UNKNOWN or (run.has(stage) and not run.request.adapter_id):
+        return run.obtain(stage)
+    record = recorded.find(run, source.dataset)
+    found = run.store.find(record.artifacts["adapter"]) if record else None
+    if found and found.manifest.inputs["base"] == stage.inputs["base"]:
+        if not run.request.adapter_id:
+            run.tell("The rows are now prepared differently, so the adapter of the recorded run is exported.")
+        return run.adopt(Train, found.manifest.id)
+    nearest = reasons.nearest(stage.inputs, run.store.all(stage.kind))
+    differs = f" The nearest one differs: {reasons.reason(stage.inputs, nearest)}." if nearest else ""
+    raise InputError(f"{NO_ADAPTER}{differs}")
+
+
+@dataclass(frozen=True)
+class Train(Stage[TrainFacts]):
+    """Makes `adapter/`, and `training.json` with the loss curves."""
+
+    kind = "train"
+    keep = Keep.PRECIOUS
+    trains = True
+    worker = "model"
+
+    samples: Content
+    base: Content
+    rows: int
+    new_tokens: Content
+    settings: Recipe
+    micro_batch: int = unkeyed()
+    machine: Machine = unkeyed()
+    name: str = unkeyed()
+    tokenizer: Content = unkeyed()
+    held_out: Content = unkeyed()
+    trust_remote_code: bool = unkeyed()
+    checkpoints: Path = unkeyed()
+
+    @classmethod
+    def of(cls, run: Run, weights: Content, tokenizer: Tokenizer, data: Data) -> "Train":
+        return cls(
+            samples=data.part("train"),
+            base=weights,
+            rows=tokenizer.facts.embedding_rows,
+            new_tokens=tokenizer.part("new_tokens.json"),
+            settings=run.config.train.recipe(),
+            micro_batch=run.config.train.batch_size,
+            machine=run.config.train.machine(),
+            name=run.config.name,
+            tokenizer=tokenizer.part("tokenizer"),
+            held_out=data.part("held_out.jsonl"),
+            trust_remote_code=run.config.trust_remote_code,
+            checkpoints=run.store.root / "checkpoints",
+        )
+
+    def job(self) -> Job:
+        examples = read_examples(self.held_out.path, HELD_OUT_ROWS)
+        passes = {
+            "batch_size": self.micro_batch,
+            "gradient_accumulation_steps": self.settings.batch_size // self.micro_batch,
+        }
+        return Job(
+            name=self.name,
+            base=Base(self.base, self.settings.base, self.settings.double_quant, self.trust_remote_code),
+            rows=self.rows,
+            samples=self.samples.path,
+            held_out=[Tokens.of(example.prompt_ids, example.answer_ids) for example in examples],
+            new_tokens={int(token): pieces for token, pieces in files.read_json(self.new_tokens.path).items()},
+            markers=files.read_json(self.samples.path / "markers.json"),
+            tokenizer=self.tokenizer.path,
+            recipe=self.settings.model_copy(update=passes),
+            machine=self.machine,
+            checkpoints=self.checkpoints / self.id.partition("/")[2],
+        )
+
+    def run(self, out: Path, log: Path) -> TrainFacts:
+        if self.machine.processes * self.machine.nodes > 1:
+            from tunecast.stages.train.launch import launch
+
+            launch(self.job(), out, log)
+        else:
+            from tunecast.stages.train import loop
+
+            loop.train(self.job(), out)
+            gc.collect()
+        if self.machine.node_rank:
+            raise OtherNode("This node has done its share of the training. Node 0 exports the adapter.")
+        facts = files.read_json(out / "training.json")
+        skipped = facts["skipped_steps"]
+        warnings = [f"{skipped} step(s) overflowed in fp16 and were skipped."] if skipped else []
+        return TrainFacts(device=facts["device"], precision=facts["precision"], warnings=warnings)

@@ -1,0 +1,168 @@
+"""One training run, from loading the base to saving the adapter, resumed from a checkpoint when there is one."""
+
+import contextlib
+import importlib.util
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+import trl
+
+from tunecast import progress
+from tunecast.data.packed import Packed
+from tunecast.errors import InputError, StageError
+from tunecast.model import flat, hardware, loading, lora
+from tunecast.stages.train import checkpoints, fused
+from tunecast.stages.train.job import Job, Schedule
+from tunecast.stages.train.trainer import Trainer
+from tunecast.stages.train.watcher import Watcher
+from tunecast.store import files
+
+HELD_OUT_LOSSES = 4
+
+
+def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
+    """Write `adapter/` and `training.json` into `out`."""
+    recipe, machine = job.recipe, job.machine
+    hardware.reuse_freed_memory()
+    resumed = checkpoints.last_whole(job.checkpoints) if os.environ.get("RANK", "0") == "0" else None
+    samples = Packed(job.samples)
+    schedule = Schedule(recipe, len(samples))
+    facts = _hardware(job, resumed[1] if resumed else None)
+    arguments = _arguments(job, schedule.steps, facts)
+    resumed, facts = _agree((resumed, facts))
+    model = _model(job, facts, arguments.device)
+    inner = model.get_base_model()
+    if machine.gradient_checkpointing is True or (
+        machine.gradient_checkpointing and _needs_checkpointing(inner, samples.longest * recipe.batch_size, facts)
+    ):
+        inner.gradient_checkpointing_enable({"use_reentrant": False})
+    eval_steps = max(1, schedule.steps // HELD_OUT_LOSSES) if machine.eval_steps is None else machine.eval_steps
+    watcher = Watcher(job.held_out, eval_steps, machine.checkpoint_minutes * 60, facts)
+    trainer = watcher.trainer = Trainer(
+        samples,
+        schedule,
+        recipe.batch_size,
+        bool(machine.gradient_checkpointing),
+        model=model,
+        args=arguments,
+        train_dataset=datasets.Dataset.from_dict({"step": [0]}),
+        processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(job.tokenizer),
+        callbacks=[watcher, *callbacks],
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    if trainer.is_world_process_zero():
+        start = f", resuming from {resumed[0].name}" if resumed else ""
+        progress.say(
+            f"  {schedule.steps} steps on {len(samples):,} samples, {facts['device']}, {facts['precision']}{start}"
+        )
+    with _on_signal(watcher.stop), flat.attention_by_row(inner):
+        trainer.train(resume_from_checkpoint=str(resumed[0]) if resumed else None)
+    if watcher.stopped:
+        raise StageError(f"Stopped at step {trainer.state.global_step}, with a checkpoint. The same command resumes.")
+    _save(trainer, out, facts)
+
+
+def _hardware(job: Job, resumed: dict[str, Any] | None) -> dict[str, Any]:
+    device = hardware.choose_device(job.machine.device)
+    if resumed and resumed["device"] == "cuda" and device == "cpu" and job.machine.device == "auto":
+        raise InputError(
+            "This training began on a GPU, and now there is none. Connect to a GPU and run the same command, "
+            "or set train.device=cpu to carry on here, which is far slower."
+        )
+    family = loading.read_config(job.base.weights.path, job.base.trust_remote_code).model_type
+    precision = hardware.choose_precision(job.recipe.precision, device, family)
+    return {"device": device, "precision": precision, "skipped_steps": resumed["skipped_steps"] if resumed else 0}
+
+
+def _agree(value: Any) -> Any:
+    """Every process goes by what the first one found."""
+    shared = [value]
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.broadcast_object_list(shared)
+    return shared[0]
+
+
+def _arguments(job: Job, steps: int, facts: dict[str, Any]) -> Any:
+    recipe, on_gpu = job.recipe, facts["device"] == "cuda"
+    if job.machine.fsdp and not on_gpu:
+        raise InputError("train.fsdp needs GPUs.")
+    warmup = round(recipe.warmup_ratio * steps) if recipe.warmup_steps is None else recipe.warmup_steps
+    shared = ("learning_rate", "lr_scheduler_type", "weight_decay", "max_grad_norm", "seed")
+    arguments = trl.SFTConfig(
+        output_dir=str(job.checkpoints),
+        run_name=job.name,
+        max_steps=steps,
+        warmup_steps=warmup,
+        **{name: getattr(recipe, name) for name in shared},
+        bf16=facts["precision"] == "bf16",
+        fp16=facts["precision"] == "fp16",
+        use_cpu=not on_gpu,
+        gradient_checkpointing=False,
+        use_liger_kernel=on_gpu and importlib.util.find_spec("liger_kernel") is not None,
+        fsdp=job.machine.fsdp or None,
+        fsdp_config={"cpu_ram_efficient_loading": False} if job.machine.fsdp else None,
+        ddp_find_unused_parameters=False,
+        dataset_kwargs={"skip_prepare_dataset": True},
+        save_strategy="no",
+        logging_steps=1,
+        logging_nan_inf_filter=False,
+        report_to=job.machine.report_to,
+        disable_tqdm=True,
+    )
+    # One process drives one GPU. Several need train.processes.
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    return arguments
+
+
+def _model(job: Job, facts: dict[str, Any], device: torch.device) -> Any:
+    dtype = hardware.DTYPES[facts["precision"]]
+    model = loading.load(job.base, job.rows, device.type, dtype, fsdp=job.machine.fsdp)
+    transformers.set_seed(job.recipe.seed)
+    model = lora.attach(model, job.recipe, job.new_tokens, job.markers)
+    if not job.machine.fsdp:
+        fused.fuse(model)
+    for module in model.modules():
+        # PEFT would copy each layer's input to float32, only for autocast to copy it back.
+        if hasattr(module, "cast_input_dtype_enabled") and dtype != torch.float32 and not job.recipe.use_dora:
+            module.cast_input_dtype_enabled = False
+    return model
+
+
+def _needs_checkpointing(model: Any, tokens: int, facts: dict[str, Any]) -> bool:
+    config = model.config.get_text_config()
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    values = tokens * config.num_hidden_layers * (12 * config.hidden_size + 4 * inner)
+    return bool(values * hardware.DTYPES[facts["precision"]].itemsize > 0.6 * hardware.free_memory(facts["device"]))
+
+
+@contextlib.contextmanager
+def _on_signal(handler: Any) -> Iterator[None]:
+    main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in (signal.SIGTERM, signal.SIGINT) if main}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+def _save(trainer: Any, out: Path, facts: dict[str, Any]) -> None:
+    trained = {name: value for name, value in trainer.model.named_parameters() if value.requires_grad}
+    if trainer.is_fsdp_enabled:
+        trained = {name: value.full_tensor() for name, value in trained.items()}
+    if not all(value.isfinite().all() for value in trained.values()):
+        raise StageError("The last step left NaN or infinity in the adapter. Lower train.learning_rate.")
+    if facts["skipped_steps"] == trainer.state.global_step:
+        raise StageError("Every step overflowed in fp16 and was skipped. Train longer, or set train.precision=fp32.")
+    if trainer.is_world_process_zero():
+        lora.save(trainer.model, out / "adapter", trained if trainer.is_fsdp_enabled else None)
+        history = trainer.state.log_history
+        curves = {key: [(each["step"], each[key]) for each in history if key in each] for key in ("loss", "eval_loss")}
+        files.write_json(out / "training.json", facts | curves)

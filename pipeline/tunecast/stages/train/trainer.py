@@ -1,0 +1,130 @@
+"""TRL's trainer, with our batches and loss. It keeps the optimizer, schedule, callbacks, saving and resuming."""
+
+import contextlib
+import gc
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import trl
+
+from tunecast import progress
+from tunecast.data.packed import Packed, Tokens
+from tunecast.errors import StageError
+from tunecast.model import flat
+from tunecast.stages.train import loss
+from tunecast.stages.train.job import Schedule
+
+
+class Trainer(trl.SFTTrainer):
+    """One of its steps is a whole effective batch, which it takes in as many micro-batches as memory needs."""
+
+    def __init__(self, samples: Packed, schedule: Schedule, micro_batch: int, may_checkpoint: bool, **options: Any):
+        # On a packed base TRL casts the adapter to bf16, in which small updates are rounded away.
+        precise = [(each, each.data) for each in options["model"].parameters() if each.requires_grad]
+        super().__init__(data_collator=lambda batch: batch[0], **options)
+        for parameter, values in precise:
+            parameter.data = values
+        self.samples, self.schedule = samples, schedule
+        self.micro_batch, self.may_checkpoint = micro_batch, may_checkpoint
+        self.inner = self.model.get_base_model()
+        forward, share = self.inner.forward, not _has_dropout(self.model)
+
+        # The loss is the model's own forward, so that DDP's and FSDP's wrappers and autocast all see it.
+        def summed_loss(rows: Sequence[Tokens], **_: Any) -> torch.Tensor:
+            if flat.supports(self.inner):
+                return loss.flat_loss(self.inner, rows, share, sharded=self.is_fsdp_enabled)
+            return loss.padded_loss(forward, rows, self.inner.device)
+
+        self.inner.forward = summed_loss
+        if self.args.fp16 and self.args.use_cpu:
+            # accelerate scales the loss only on accelerators, and unscaled fp16 gradients underflow on a CPU too.
+            self.accelerator.native_amp, self.accelerator.scaler = True, torch.amp.GradScaler("cpu")
+
+    def get_train_dataloader(self) -> Any:
+        return torch.utils.data.DataLoader([{"step": step} for step in range(self.schedule.steps)], batch_size=1)
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        """Counting them walks over every parameter in every step."""
+        return 0
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        """A run that began in fp16 may resume on hardware that needs no loss scale."""
+        if self.accelerator.scaler:
+            super()._load_scaler(checkpoint)
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        step = int(inputs["step"])
+        rows = [self.samples[index] for index in self.schedule.samples(step)]
+        if not self.inner.training:
+            model.train()
+        while True:
+            try:
+                return self._accumulate(model, rows, step)
+            except torch.OutOfMemoryError:
+                self._use_less_memory()
+            # Outside the handler, where the traceback no longer holds the failed pass's tensors.
+            model.zero_grad()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _accumulate(self, model: Any, rows: list[Tokens], step: int) -> torch.Tensor:
+        rank, processes = self.accelerator.process_index, self.accelerator.num_processes
+        torch.manual_seed((self.args.seed * 1_000_003 + step) * processes + rank)
+        # Processes average their gradients, so each weighs its tokens by their number.
+        weight = processes / sum(sum(row.trained[1:]) for row in rows)
+        ours = rows[rank::processes]
+        total = torch.zeros((), device=self.args.device)
+        passes = math.ceil(len(rows) / processes / self.micro_batch)
+        for number in range(passes):
+            part = ours[number * self.micro_batch : (number + 1) * self.micro_batch]
+            local = number < passes - 1 and not self.is_fsdp_enabled
+            with self.accelerator.no_sync(model) if local else contextlib.nullcontext():
+                # A process with no rows left still takes part in the exchange.
+                value = model(rows=part or rows[:1]) * (weight if part else 0)
+                self.accelerator.backward(value)
+            total += value.detach()
+        if not total.isfinite():
+            advice = "fp16 overflows in this model: set train.precision to bf16 or fp32" if self.args.fp16 else None
+            advice = advice or (
+                "lower train.learning_rate" if step else "the base weights give NaN before any training"
+            )
+            raise StageError(f"The loss became {float(total)} at step {step + 1}. Likely cause and fix: {advice}.")
+        return total
+
+    def _use_less_memory(self) -> None:
+        alone = self.accelerator.num_processes == 1
+        if self.micro_batch > 1 and alone:
+            self.micro_batch = math.ceil(self.micro_batch / 2)
+            progress.say(f"Out of memory: now {self.micro_batch} row(s) at a time, with the same effective batch.")
+        elif self.may_checkpoint and not self.inner.is_gradient_checkpointing and alone:
+            self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+            progress.say("Out of memory: gradient checkpointing is now on.")
+        else:
+            fix = "Lower train.max_length, or choose a smaller model"
+            if self.micro_batch > 1:
+                fix = "Halve train.batch_size and double train.gradient_accumulation_steps, which keeps the checkpoints"
+            raise StageError(f"The GPU ran out of memory. {fix}.")
+
+    @torch.no_grad()
+    def held_out_loss(self, rows: Sequence[Tokens]) -> float | None:
+        """None when memory runs out, as a point on a curve is not worth the training."""
+        self.model.eval()
+        parts = (rows[start : start + self.micro_batch] for start in range(0, len(rows), self.micro_batch))
+        try:
+            total = sum(float(self.model_wrapped(rows=part)) for part in parts)
+        except torch.OutOfMemoryError:
+            if self.is_fsdp_enabled:
+                raise
+            progress.say("Out of memory: this held-out loss is left out.")
+            return None
+        finally:
+            self.model.train()
+        return total / sum(sum(row.trained[1:]) for row in rows)
+
+
+def _has_dropout(model: Any) -> bool:
+    in_layers = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
+    config = model.config.get_text_config()
+    return in_layers or any(getattr(config, name, 0) for name in ("attention_dropout", "router_jitter_noise"))

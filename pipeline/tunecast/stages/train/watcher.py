@@ -1,0 +1,62 @@
+"""The callback that shows progress, takes the held-out loss, saves by the clock, and stops cleanly on a signal."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tunecast import progress
+from tunecast.data.packed import Tokens
+from tunecast.stages.train import checkpoints
+
+
+class Watcher(transformers.TrainerCallback):
+    def __init__(self, held_out: Sequence[Tokens], eval_steps: int, save_seconds: float, facts: dict[str, Any]):
+        """`facts` travel with each checkpoint: the device, the precision and the count of skipped steps."""
+        self.held_out, self.eval_steps, self.save_seconds, self.facts = held_out, eval_steps, save_seconds, facts
+        self.trainer: Any = None
+        self.asked_to_stop = False
+        self.stopped = False
+        self._saved = time.monotonic()
+
+    def stop(self, *_: Any) -> None:
+        self.asked_to_stop = True
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            progress.update("training", state.global_step, state.max_steps, "step")
+
+    def _loss_scale(self) -> float:
+        scaler = self.trainer.accelerator.scaler
+        return scaler.get_scale() if scaler else 1
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._scale = self._loss_scale()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # accelerate does not notice when a fused optimizer skips a step, but the loss scale drops.
+        self.facts["skipped_steps"] += self._loss_scale() < self._scale
+        last = state.global_step >= state.max_steps
+        measures = self.held_out and self.eval_steps and (last or state.global_step % self.eval_steps == 0)
+        if measures and (loss := self.trainer.held_out_loss(self.held_out)) is not None:
+            self.trainer.log({"eval_loss": loss})
+        due = time.monotonic() - self._saved >= self.save_seconds
+        # All processes must decide alike, whatever their clocks and signals say.
+        votes = self.trainer.accelerator.reduce(torch.tensor([due, self.asked_to_stop], device=args.device).float())
+        self.stopped = bool(votes[1]) and not last
+        control.should_log = True
+        control.should_save = (bool(votes[0]) or self.stopped) and not last
+        control.should_training_stop |= self.stopped
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "loss" in logs and state.is_world_process_zero:
+            progress.update("training", state.global_step, state.max_steps, "step", f"loss {logs['loss']:.3f}")
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.trainer.accelerator.wait_for_everyone()
+        if state.is_world_process_zero:
+            checkpoints.seal(Path(args.output_dir) / f"checkpoint-{state.global_step}", self.facts)
+        self._saved = time.monotonic()

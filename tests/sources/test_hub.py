@@ -1,0 +1,90 @@
+"""Models and datasets from the Hub, and pushing to it, against a local stand-in."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from kit import ggufs
+from kit.hub import TOKEN, running
+from kit.programs import tunecast
+
+from tunecast.store import files
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with running() as server:
+        server.env = {"HF_ENDPOINT": server.address, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
+        yield server
+
+
+def content(folder):
+    return {name: path.read_bytes() for name, path in files.listing(folder).items() if name != "built"}
+
+
+def test_a_hub_model_is_pinned_shares_the_folders_adapter_and_works_offline(job, hub, model):
+    def ran(**env):
+        reply = tunecast("run", job, "model=org/tiny", "--no-prefect", env=hub.env | env)
+        assert reply["ok"], reply["error"]
+        return [stage["name"] for stage in reply["stages"] if stage["status"] == "ran"]
+
+    hub.commit("org/tiny", content(model))
+    assert ran() == ["publish"]
+    hub.commit("org/tiny", content(model) | {"config.json": b"{}"})
+    assert ran() == []
+    hub.shutdown()
+    hub.server_close()
+    assert ran() == ran(HF_HUB_OFFLINE="1") == []
+
+
+def test_a_gated_or_missing_model_is_found_with_its_fix(job, hub, model):
+    hub.commit("org/gated", content(model))
+    hub.gated.add("org/gated")
+    for name, fix in (("org/gated", "Accept its terms"), ("org/absent", "Check the spelling")):
+        reply = tunecast("run", job, f"model={name}", env=hub.env)
+        assert reply["status"] == 2 and fix in reply["error"]
+
+
+def test_a_hub_dataset_is_read_by_config_and_split_and_checked_for_changes(job, hub):
+    def answers(text):
+        card = b"---\nconfigs:\n- config_name: en\n  data_files:\n  - split: extra\n    path: en.jsonl\n---\n"
+        hub.commit("org/set", {"README.md": card, "en.jsonl": json.dumps({"text": "Hi", "label": text}).encode()})
+        reply = tunecast("preview", job, "data.train={path: org/set, config: en, split: extra}", env=hub.env)
+        assert reply["ok"], reply["error"]
+        return reply["samples"][0]["trained"]
+
+    assert answers("first") == ["first<|im_end|>"]
+    assert answers("second") == ["second<|im_end|>"]
+
+
+def test_push_is_private_sends_only_what_passed_and_keeps_the_token_to_itself(job, hub, gguf, store):
+    (job.parent / "out" / "mine.gguf").write_text("not checked")
+    assert "needs a token" in tunecast("push", job, env=hub.env)["error"]
+    assert "refused the token" in tunecast("push", job, env=hub.env | {"HF_TOKEN": "hf_wrong"})["error"]
+    reply = tunecast("push", job, env=(env := hub.env | {"HF_TOKEN": TOKEN}))
+    pushed = hub.files("me/tiny")
+    assert reply["ok"] and hub.private["me/tiny"] and pushed["tiny-F16.gguf"] == gguf.read_bytes()
+    assert {"README.md", "Modelfile", "adapter/adapter_config.json"} <= pushed.keys() and not {
+        "mine.gguf",
+        "report.html",
+    } & pushed.keys()
+    assert not any(TOKEN.encode() in data for data in [json.dumps(reply).encode(), *content(job.parent).values()])
+    hub.commit("me/open", {})
+    assert "is public" in tunecast("push", job, "--repo", "me/open", env=env)["error"]
+    (job.parent / "out" / "tiny-F16.gguf").write_text("edited")
+    assert "not the file that was checked" in tunecast("push", job, env=env)["error"]
+
+
+def test_a_file_too_large_for_the_hub_goes_in_parts(job, hub, gguf, tmp_path):
+    code = "import sys; from tunecast.config.load import load_config as c; from tunecast.commands.push import push;"
+    env = os.environ | hub.env | {"HF_TOKEN": TOKEN}
+    subprocess.run(
+        [sys.executable, "-c", code + "push(c(sys.argv[1]), 'tiny', False, False, 150_000)", job], env=env, check=True
+    )
+    parts = {name: data for name, data in hub.files("me/tiny").items() if name.endswith(".gguf")}
+    assert len(parts) > 1 and all(len(data) <= 150_000 for data in parts.values())
+    for name, data in parts.items():
+        (tmp_path / name).write_bytes(data)
+    assert ggufs.tensor_bytes(tmp_path / min(parts)) == ggufs.tensor_bytes(gguf)

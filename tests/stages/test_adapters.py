@@ -1,0 +1,214 @@
+"""Our merge equals PEFT's model, for every kind of adapter, and adapters from elsewhere export."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from kit import tiny
+from safetensors.torch import load_file, save_file
+
+import tunecast
+from tunecast.model import config_files, hardware, loading, scoring
+from tunecast.model.base import Base
+from tunecast.stages.merge import merging
+from tunecast.store.artifacts import Store
+from tunecast.store.content import Content
+
+IDS = torch.arange(3, 500, 17)[None]
+KINDS = {
+    "plain": ("llama", {}),
+    "patterns": (
+        "llama",
+        {
+            "rank_pattern": {"q_proj": 2, "layers.1.mlp.up_proj": 8},
+            "alpha_pattern": {"v_proj": 3, r"^model.layers.0.*down_proj": 40},
+        },
+    ),
+    "rslora": ("llama", {"use_rslora": True}),
+    "dora": ("llama", {"use_dora": True}),
+    "bias": ("qwen2", {"bias": "all", "target_modules": ["q_proj"]}),
+    "lora bias": ("qwen2", {"lora_bias": True, "target_modules": ["q_proj"]}),
+    "embedding lora": ("llama", {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}),
+    "embedding lora, tied": ("qwen3", {"target_modules": ["embed_tokens", "q_proj"]}),
+    "embedding dora": ("llama", {"target_modules": ["embed_tokens"], "use_dora": True}),
+    "saved modules": ("llama", {"modules_to_save": ["lm_head", "embed_tokens", "norm"]}),
+    "saved modules, tied": ("qwen3", {"modules_to_save": ["lm_head", "embed_tokens"]}),
+    "saved embedding, tied": ("qwen3", {"modules_to_save": ["embed_tokens"]}),
+    "saved embedding, kept tied": ("qwen3", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "token rows, tied": ("gemma3_text", {"trainable_token_indices": [3, 20]}),
+    "token rows": ("llama", {"trainable_token_indices": {"embed_tokens": [3, 20], "lm_head": [5]}}),
+    "conv1d": ("gpt2", {}),
+    "conv1d dora": ("gpt2", {"use_dora": True}),
+    "mixtral": ("mixtral", {}),
+    "qwen3 moe": ("qwen3_moe", {}),
+    "one expert stack": ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]}),
+}
+
+
+def trained_elsewhere(base, folder, model=None, **settings):
+    model = model or transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(
+        model, peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings)
+    )
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) * 0.05
+    adapted.save_pretrained(folder)
+    return adapted.eval()
+
+
+def merged_by_us(base, adapter, out, form="16bit", rows=512):
+    out.mkdir()
+    layout = loading.layout_of(loading.skeleton(base, False))
+    tied = merging.merge(Base(Content("", base), form), adapter, layout, rows, torch.float32, out)
+    config_files.write(out, config_files.pinned(base, rows, "float32", tied), base, 2)
+    return transformers.AutoModelForCausalLM.from_pretrained(out).eval()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_our_merge_equals_pefts_model(tmp_path, kind):
+    family, settings = KINDS[kind]
+    base = tiny.write_model(tmp_path / "base", family)
+    theirs = trained_elsewhere(base, tmp_path / "adapter", **settings)
+    ours, wanted = merged_by_us(base, tmp_path / "adapter", tmp_path / "out"), theirs(IDS).logits
+    assert (wanted - transformers.AutoModelForCausalLM.from_pretrained(base)(IDS).logits).abs().max() > 0.1
+    torch.testing.assert_close(ours(IDS).logits, wanted, atol=2e-4, rtol=0)
+    if "tied" not in kind:
+        torch.testing.assert_close(ours.state_dict(), theirs.merge_and_unload().state_dict(), atol=1e-5, rtol=0)
+
+
+def test_an_adapter_tensor_with_nowhere_to_go_is_an_error(model, tmp_path):
+    trained_elsewhere(model, tmp_path / "adapter")
+    file = tmp_path / "adapter" / "adapter_model.safetensors"
+    tensors = load_file(file)
+    save_file(tensors | {name.replace("layers.1", "layers.7"): value.clone() for name, value in tensors.items()}, file)
+    with pytest.raises(tunecast.InputError, match="belong to no weight.*layers.7"):
+        tunecast.export({"adapter": "adapter"})
+
+
+def test_a_grown_tokenizer_and_a_pickled_checkpoint_export_with_no_dataset(model, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["Zorblax"])
+    grown = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    grown.resize_token_embeddings(len(tokenizer))
+    trained_elsewhere(model, folder := tmp_path / "checkpoint-5", grown, modules_to_save=["embed_tokens", "lm_head"])
+    tokenizer.save_pretrained(folder)
+    torch.save(load_file(folder / "adapter_model.safetensors"), folder / "adapter_model.bin")
+    (folder / "adapter_model.safetensors").unlink()
+    result = tunecast.export({"adapter": str(folder), "export": {"quants": ["F16"]}})
+    assert result.files[0].kl < 0.001 and result.files[0].exact_match is None and result.models["base"].kl > 0.05
+    assert all(
+        any(part in warning for warning in result.warnings) for part in ("Zorblax", "unverified", "16-bit weights")
+    )
+    assert "train" not in [stage.name for stage in result.stages]
+    shutil.rmtree(folder)
+    [adapter] = Store().all("adapter")
+    assert tunecast.export(adapter.manifest.id, ["output=again"]).files[0].sha256 == result.files[0].sha256
+
+
+def test_a_grown_tokenizer_without_its_rows_is_an_error(model, tmp_path):
+    trained_elsewhere(model, tmp_path / "adapter")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["Zorblax"])
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(tunecast.InputError, match="513 tokens, but the embedding has only 512"):
+        tunecast.export({"adapter": "adapter"})
+
+
+class RunsCode:
+    def __reduce__(self):
+        return open, ("ran", "w")
+
+
+def test_pickled_code_never_runs(model, tmp_path):
+    trained_elsewhere(model, tmp_path / "adapter")
+    (tmp_path / "adapter" / "adapter_model.safetensors").unlink()
+    torch.save({"weight": RunsCode()}, tmp_path / "adapter" / "adapter_model.bin")
+    with pytest.raises(tunecast.InputError, match="pickled code"):
+        tunecast.export({"adapter": "adapter"})
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.full
+def test_a_base_stored_partly_in_4_bits_exports_as_trained_or_onto_its_original(model, tmp_path):
+    packing = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        llm_int8_skip_modules=["lm_head", "model.layers.0.mlp"],
+    )
+    shutil.copytree(model, packed := tmp_path / "packed", ignore=shutil.ignore_patterns("*.safetensors"))
+    transformers.AutoModelForCausalLM.from_pretrained(
+        model, quantization_config=packing, device_map="cpu"
+    ).save_pretrained(packed)
+    trained_elsewhere(model, tmp_path / "adapter")
+    config = {"adapter": "adapter", "model": str(packed), "export": {"quants": ["F16"], "merged": True}}
+    assert tunecast.export(config).files[0].kl < 0.001
+    assert "quantization_config" not in json.loads(
+        (tmp_path / "outputs" / "model" / "merged" / "config.json").read_text()
+    )
+    with pytest.raises(tunecast.InputError, match="merge.original"):
+        tunecast.export(config, ["merge.onto=original"])
+    moved = tunecast.export(config, ["merge.onto=original", f"merge.original={model}"])
+    assert moved.files[0].kl == pytest.approx(moved.models["merged"].kl, rel=0.1) and moved.files[0].kl > 0.002
+
+
+def test_our_own_published_adapter_exports_again_to_the_same_tensors(finished, gguf):
+    from kit import ggufs
+
+    result = tunecast.export({"adapter": str(finished / "out" / "adapter"), "export": {"quants": ["F16"]}})
+    assert ggufs.tensor_bytes(result.files[0].path) == ggufs.tensor_bytes(gguf)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gemma3"])
+def test_reading_layer_by_layer_gives_the_whole_models_scores(tmp_path, family):
+    from tunecast.data.packed import Tokens
+
+    base = Base(Content("", tiny.write_model(tmp_path / "base", family)), "nf4")
+    trained_elsewhere(base.weights.path, tmp_path / "adapter")
+    rows = [Tokens.of([5, 6, 7], [8, 9]), Tokens.of([5, 6], [300, 2, 4])]
+    whole, by_layer = loading.load(base, 512, "cpu", torch.float32), loading.load_by_layer(base, 512)
+    for each in (whole, by_layer):
+        loading.with_adapter(each, tmp_path / "adapter")
+    torch.testing.assert_close(
+        *(list(scoring.log_probabilities(each, rows)) for each in (by_layer, whole)), atol=1e-4, rtol=0
+    )
+    assert all(
+        value.untyped_storage().nbytes() == 4
+        for name, value in by_layer.named_parameters()
+        if ".1." in name and "lora" not in name
+    )
+
+
+def test_a_reference_that_overflows_in_fp16_is_taken_again_in_float32(tmp_path, monkeypatch):
+    from tunecast.checks import recording
+    from tunecast.data.encode import Example
+
+    model = tiny.build()
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e7
+    model.save_pretrained(tmp_path / "base")
+
+    def record(*ways):
+        monkeypatch.setattr(recording, "_ways", lambda *_: [("cpu", precision) for precision in ways])
+        recorder = recording.Recorder(Base(Content("", tmp_path / "base"), "16bit"), None, 512, "cpu", [2], 8)
+        return recorder.record([Example(prompt="", prompt_ids=[5, 6], answer_ids=[7, 2])], [], [], 60)
+
+    with pytest.raises(tunecast.StageError, match="gives NaN"):
+        record("fp16")
+    assert record("fp16", "fp32") == record("fp32")
+
+
+def test_a_model_larger_than_memory_is_checked_within_its_time_budget(job, monkeypatch):
+    monkeypatch.setattr(hardware, "free_memory", lambda device: 1000)
+    tiny.write_table(job.parent / "train.csv")
+    monkeypatch.setattr(
+        scoring, "batches", lambda lengths, tokens, real=scoring.batches: real(lengths, min(tokens, 100))
+    )
+    result = tunecast.run(job, ["verify.reference_minutes=1e-9"])
+    assert 0 < result.files[0].rows < 10 and result.files[0].kl < 0.001
+    assert any("reference_minutes ran out" in warning for warning in result.warnings)

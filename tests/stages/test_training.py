@@ -1,0 +1,369 @@
+"""The fast paths equal the plain ones, and training is never lost."""
+
+import contextlib
+import dataclasses
+import functools
+import random
+import shutil
+
+import bitsandbytes
+import pytest
+import torch
+import transformers
+from kit import programs, tiny
+from safetensors.torch import load_file
+
+import tunecast
+from tunecast import processes
+from tunecast.config.schema import Machine, Recipe
+from tunecast.data import packed as packed_rows
+from tunecast.data.packed import Tokens
+from tunecast.model import flat, hardware, loading, lora, nf4
+from tunecast.model.base import Base
+from tunecast.model.families import FAMILIES
+from tunecast.stages.train import fused, loop, loss
+from tunecast.stages.train.job import Job
+from tunecast.stages.train.watcher import Watcher
+from tunecast.store import files
+from tunecast.store.content import Content
+
+
+def rows(lengths=(9, 12, 12, 40, 300), opening=6):
+    chance = random.Random(0)
+    made = [[7] * opening + chance.choices(range(512), k=length - opening) for length in lengths]
+    return [Tokens(ids, [at >= len(ids) - 3 or at % 7 == 0 for at in range(len(ids))]) for ids in made]
+
+
+def adapted(model, **recipe):
+    torch.manual_seed(1)
+    model = lora.attach(model, Recipe(rank=4, **recipe), {}, [])
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.05)
+    return model.train()
+
+
+def gradients(model, compute):
+    model.zero_grad()
+    (value := compute()).backward()
+    return value.detach(), {name: each.grad.clone() for name, each in model.named_parameters() if each.requires_grad}
+
+
+def hugging_face_loss(model, batch):
+    """Row by row, through the model's own forward and loss."""
+    total = 0
+    for row in batch:
+        labels = torch.tensor(
+            [[token if trained else -100 for token, trained in zip(*row, strict=True)]], device=model.device
+        )
+        total += model(input_ids=torch.tensor([row.ids], device=model.device), labels=labels).loss * sum(
+            row.trained[1:]
+        )
+    return total
+
+
+def assert_fast_equals_plain(model, batch, tolerance=1e-4):
+    inner, plain = model.get_base_model(), gradients(model, lambda: hugging_face_loss(model, batch))
+    found = [gradients(model, lambda: loss.padded_loss(model, batch, model.device))]
+    fused.fuse(model)
+    for checkpointing in (False, True):
+        if checkpointing:
+            inner.gradient_checkpointing_enable({"use_reentrant": False})
+        with flat.attention_by_row(inner):
+            found.append(gradients(model, lambda: loss.flat_loss(inner, batch, share=True)))
+    for value, grads in found:
+        assert value.item() == pytest.approx(plain[0].item(), rel=tolerance)
+        assert (
+            max(((grads[name] - grad).norm() / grad.norm()).item() for name, grad in plain[1].items()) < tolerance * 10
+        )
+
+
+@pytest.mark.parametrize("family", sorted(name for name, family in FAMILIES.items() if family.flat))
+def test_the_fast_path_has_the_plain_paths_loss_and_gradients(family, monkeypatch):
+    monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 1)
+    changes = (
+        {"attn_implementation": "eager"}
+        if family == "gemma2"
+        else {"sliding_window": 16}
+        if family == "mistral"
+        else {}
+    )
+    assert_fast_equals_plain(adapted(tiny.build(family, **changes)), [*rows((9, 12, 12, 40, 300, 700)), *rows((30,))])
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"use_rslora": True},
+        {"use_dora": True},
+        {"modules_to_save": ["lm_head", "norm"]},
+        {"target_modules": ["up_proj"]},
+    ],
+)
+def test_the_fast_path_is_exact_for_each_kind_of_adapter(recipe):
+    assert_fast_equals_plain(adapted(tiny.build(), **recipe), rows((20, 21, 300), opening=0))
+
+
+def test_packed_nf4_layers_are_fused_with_bitsandbytes_own_loss_and_gradients(model):
+    packed = adapted(loading.load(Base(Content("", model), "nf4", True), 512, "cpu", torch.float32, packed=True))
+    assert_fast_equals_plain(packed, rows(), tolerance=1e-3)
+    mlp = packed.get_base_model().model.layers[0].mlp
+    assert "forward" in vars(mlp) and isinstance(mlp.up_proj.base_layer, bitsandbytes.nn.Linear4bit)
+
+
+@pytest.mark.parametrize("lengths", [(9, 12, 40), (9, 200)])
+def test_in_bf16_the_fast_path_is_as_near_to_float32_as_the_plain_path(model, lengths):
+    def measure(dtype, fast):
+        tuned = adapted(loading.load(Base(Content("", model), "nf4"), 512, "cpu", dtype))
+        inner, batch = tuned.get_base_model(), rows(lengths)
+        if fast:
+            fused.fuse(tuned)
+
+        @torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16)
+        def compute():
+            return loss.flat_loss(inner, batch, share=True) if fast else hugging_face_loss(tuned, batch)
+
+        with flat.attention_by_row(inner) if fast else contextlib.nullcontext():
+            return torch.cat([grad.flatten() for grad in gradients(tuned, compute)[1].values()])
+
+    exact = measure(torch.float32, False)
+    plain, fast = ((measure(torch.bfloat16, way) - exact).norm() / exact.norm() for way in (False, True))
+    assert fast < 1.5 * plain < 0.1
+
+
+def test_a_sharded_head_is_called_once_however_many_tokens_a_process_has(monkeypatch):
+    monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 1)
+    inner, batch, calls = adapted(tiny.build()).get_base_model(), rows((700, 701)), []
+    with flat.attention_by_row(inner):
+        chunked = loss.flat_loss(inner, batch, share=True)
+        inner.lm_head.register_forward_hook(lambda *_: calls.append(1))
+        (whole := loss.flat_loss(inner, batch, share=True, sharded=True)).backward()
+    assert calls == [1] and whole.item() == pytest.approx(chunked.item(), rel=1e-5)
+
+
+def test_the_shared_opening_and_no_padding_are_computed():
+    assert flat.flatten(rows((9, 12, 40)), "cpu").ids.shape[1] == 6 + 2 + 5 + 33
+    assert flat.flatten([*rows((9, 12, 40)), rows((9,))[0]], "cpu").ids.shape[1] == 6 + 2 + 5 + 33
+
+
+@pytest.mark.parametrize(
+    "shape, dtype", [((1300, 576), torch.bfloat16), ((77, 33), torch.float32), ((512, 256), torch.float16)]
+)
+@pytest.mark.parametrize("double_quant", [False, True])
+def test_nf4_rounding_equals_bitsandbytes_bit_for_bit(shape, dtype, double_quant):
+    weight = (torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 0.1).to(dtype)
+    weight[3] = 0
+    packed, state = bitsandbytes.functional.quantize_4bit(
+        weight, blocksize=64, quant_type="nf4", compress_statistics=double_quant
+    )
+    state.dtype = torch.float32
+    theirs = bitsandbytes.functional.dequantize_4bit(packed, state).view(shape)
+    assert torch.equal(nf4.round_weights(weight, double_quant), theirs) and torch.equal(
+        nf4.expand(packed, state), theirs
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_expanded_nf4_trains_as_the_packed_layers_of_a_gpu_do_and_evaluating_changes_nothing(tmp_path, family):
+    base, batch = Base(Content("", tiny.write_model(tmp_path, family)), "nf4"), rows((9, 20))
+    packed, expanded = (adapted(loading.load(base, 512, "cpu", torch.float32, packed=way)) for way in (True, False))
+    assert any(isinstance(module, bitsandbytes.nn.Linear4bit) for module in packed.modules())
+    expanded.load_state_dict(
+        {name: value for name, value in packed.named_parameters() if value.requires_grad}, strict=False
+    )
+    with torch.no_grad():
+        hugging_face_loss(expanded.eval(), batch)
+    theirs, ours = (
+        gradients(each.train(), lambda each=each: hugging_face_loss(each, batch)) for each in (packed, expanded)
+    )
+    assert ours[0].item() == pytest.approx(theirs[0].item(), rel=1e-3)
+    assert max(((ours[1][name] - grad).norm() / grad.norm()).item() for name, grad in theirs[1].items()) < 0.02
+
+
+@pytest.mark.parametrize(
+    "capability, family, chosen",
+    [((7, 5), "llama", "fp16"), ((8, 0), "llama", "bf16"), ((7, 5), "gemma3_text", "fp32")],
+)
+def test_precision_follows_compute_capability(monkeypatch, capability, family, chosen):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
+    assert hardware.choose_precision("auto", "cuda", family) == chosen
+
+
+@pytest.fixture
+def train(model, tmp_path):
+    """It needs no toolchain, so that the GPU tests run with no network."""
+    with packed_rows.writer(samples := tmp_path / "samples") as append:
+        for sample in tunecast.preview(tiny.write_config(tmp_path, model), rows=154).samples:
+            append(sample.ids, [label >= 0 for label in sample.labels])
+
+    def run(name, *callbacks, machine=None, **recipe):
+        recipe = Recipe(
+            **{"rank": 4, "max_steps": 14, "batch_size": 16, "learning_rate": 0.01, "precision": "fp32"} | recipe
+        )
+        machine = Machine(**{"checkpoint_minutes": 0, "device": "cpu"} | (machine or {}))
+        job = Job(
+            "tiny",
+            Base(Content("", model), "nf4"),
+            512,
+            samples,
+            rows((9, 12)),
+            {},
+            [],
+            model,
+            recipe,
+            machine,
+            tmp_path / name / "saved",
+        )
+        loop.train(job, tmp_path / name, callbacks)
+        return tmp_path / name / "adapter" / "adapter_model.safetensors"
+
+    return run
+
+
+@dataclasses.dataclass
+class Dies(transformers.TrainerCallback):
+    step: int
+    seen: list = dataclasses.field(default_factory=list)
+
+    def on_step_begin(self, args, state, control, **_):
+        self.seen.append(state.global_step)
+        if state.global_step == self.step:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("lost, resumes_at", [(None, 12), ("optimizer.pt", 11), ("seal.json", 11)])
+def test_a_resumed_run_gives_the_bytes_of_an_unbroken_one(train, tmp_path, lost, resumes_at):
+    unbroken = train("unbroken", lora_dropout=0.1, machine={"eval_steps": 0, "checkpoint_minutes": 9})
+    with pytest.raises(KeyboardInterrupt):
+        train("broken", Dies(12), lora_dropout=0.1)
+    saved = tmp_path / "broken" / "saved"
+    assert sorted(path.name for path in saved.glob("checkpoint*")) == ["checkpoint-11", "checkpoint-12"]
+    if lost:
+        (saved / "checkpoint-12" / lost).unlink()
+    assert train("broken", watching := Dies(-1), lora_dropout=0.1).read_bytes() == unbroken.read_bytes()
+    assert watching.seen[0] == resumes_at
+    curves = files.read_json(tmp_path / "broken" / "training.json")
+    assert [step for step, _ in curves["loss"]] == list(range(1, 15)) and curves["eval_loss"][-1][0] == 14
+
+
+def test_a_run_begun_on_a_gpu_does_not_move_to_the_cpu_unasked(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(KeyboardInterrupt):
+        train("run", Dies(2))
+    seal = tmp_path / "run" / "saved" / "checkpoint-2" / "seal.json"
+    files.write_json(seal, files.read_json(seal) | {"device": "cuda"})
+    with pytest.raises(tunecast.InputError, match="began on a GPU"):
+        train("run", machine={"device": "auto"})
+    assert train("run").exists()
+
+
+def distance(first, second):
+    ours, theirs = load_file(first), load_file(second)
+    return max(((ours[name] - value).norm() / value.norm()).item() for name, value in theirs.items())
+
+
+def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_result(train, monkeypatch):
+    whole, sizes, real = train("whole", max_steps=3), [], loss.flat_loss
+    assert distance(train("accumulated", max_steps=3, batch_size=4, gradient_accumulation_steps=4), whole) < 1e-3
+
+    def cramped(model, batch, share, sharded):
+        sizes.extend([len(batch)] * model.training)
+        if len(batch) > 4 and model.training:
+            raise torch.OutOfMemoryError
+        return real(model, batch, share)
+
+    monkeypatch.setattr(loss, "flat_loss", cramped)
+    assert distance(train("cramped", max_steps=3), whole) < 1e-3 and sizes[:4] == [16, 8, 4, 4]
+
+
+def test_running_out_of_memory_on_the_held_out_rows_costs_only_that_figure(train, tmp_path, monkeypatch):
+    def cramped(model, batch, share, sharded, real=loss.flat_loss):
+        if not model.training:
+            raise torch.OutOfMemoryError
+        return real(model, batch, share)
+
+    monkeypatch.setattr(loss, "flat_loss", cramped)
+    assert train("cramped", max_steps=3).exists()
+    assert files.read_json(tmp_path / "cramped" / "training.json")["eval_loss"] == []
+
+
+def test_the_adapter_stays_in_float32_on_a_packed_base_in_bf16(train, monkeypatch):
+    monkeypatch.setattr(loading, "load", functools.partial(loading.load, packed=True))
+    saved = load_file(train("packed", precision="bf16", max_steps=2, machine={"eval_steps": 0}))
+    assert not any(torch.equal(value, value.bfloat16().to(value.dtype)) for value in saved.values())
+
+
+def test_a_run_begun_in_fp16_resumes_in_another_precision(train):
+    with pytest.raises(KeyboardInterrupt):
+        train("moved", Dies(2), precision="fp16", max_steps=4)
+    assert train("moved", watching := Dies(-1), max_steps=4).exists() and watching.seen == [2, 3]
+
+
+def test_a_nan_loss_stops_the_run_with_its_cause(train):
+    with pytest.raises(tunecast.StageError, match=r"became nan at step \d.*lower train.learning_rate"):
+        train("wild", learning_rate=1e30, warmup_ratio=0)
+
+
+def test_fp16_scales_the_loss_and_reports_skipped_steps(train, tmp_path, monkeypatch):
+    scaler = torch.amp.GradScaler
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda device: scaler(device, init_scale=2.0**20))
+    train("half", precision="fp16", max_steps=30)
+    facts = files.read_json(tmp_path / "half" / "training.json")
+    assert 0 < facts["skipped_steps"] < 14 and facts["loss"][-1][1] < 0.8 * facts["loss"][0][1]
+
+
+def test_a_signal_saves_before_stopping(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        Watcher, "on_step_begin", lambda self, args, state, *_, **__: self.stop() if state.global_step == 3 else None
+    )
+    with pytest.raises(tunecast.StageError, match="Stopped at step 4"):
+        train("stopped", machine={"checkpoint_minutes": 9})
+    assert [path.name for path in (tmp_path / "stopped" / "saved").glob("checkpoint*")] == ["checkpoint-4"]
+
+
+@pytest.mark.full
+def test_two_processes_give_the_adapter_of_one_at_the_same_effective_batch(job, store):
+    def adapter(*overrides):
+        result = tunecast.run(
+            job, ["train.max_steps=12", "train.precision=fp32", *overrides], until="train", redo="train"
+        )
+        return shutil.copy(
+            result.stages[-1].path / "adapter" / "adapter_model.safetensors", f"{len(overrides)}.safetensors"
+        )
+
+    assert 0 < distance(adapter("train.processes=2"), adapter()) < 1e-3
+
+
+@pytest.mark.full
+def test_two_nodes_with_their_own_stores_give_the_adapter_of_one_and_node_0_exports(job, tmp_path):
+    alike = ["train.max_steps=12", "train.precision=fp32"]
+    command = ["run", job, *alike, "train.nodes=2", f"train.main_address=127.0.0.1:{processes.free_port()}"]
+    other, _ = programs.start(
+        *command, "train.node_rank=1", "--no-prefect", log=tmp_path / "log", env={"TUNECAST_STORE": str(tmp_path / "1")}
+    )
+    reply = programs.tunecast(*command, "--no-prefect")
+    assert reply["ok"] and other.wait(120) == 0 and "Node 0 exports" in (tmp_path / "log").read_text()
+    alone = tunecast.run(job, alike, until="train", redo="train").stages[-1].path
+    weights = "adapter/adapter_model.safetensors"
+    assert 0 < distance(job.parent / "out" / weights, alone / weights) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_on_a_gpu_the_base_stays_in_nf4_and_learns(train, model, tmp_path, precision):
+    base = loading.load(Base(Content("", model), "nf4"), 512, "cuda", torch.float32)
+    assert any(isinstance(module, bitsandbytes.nn.Linear4bit) for module in base.modules())
+    assert_fast_equals_plain(adapted(base), rows(), tolerance=2e-3)
+    train("gpu", precision=precision, max_steps=40, machine={"device": "cuda"})
+    losses = files.read_json(tmp_path / "gpu" / "training.json")["loss"]
+    assert losses[-1][1] < losses[0][1] / 2
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_nf4_values_equal_the_merges():
+    weight = torch.randn(2048, 2048).bfloat16()
+    packed, state = bitsandbytes.functional.quantize_4bit(weight.cuda(), blocksize=64, quant_type="nf4")
+    state.dtype = torch.float32
+    differing = ~torch.isclose(bitsandbytes.functional.dequantize_4bit(packed, state).cpu(), nf4.round_weights(weight))
+    assert differing.float().mean() < 1e-4
