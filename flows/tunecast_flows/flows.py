@@ -17,7 +17,7 @@ from prefect.states import Completed, Failed, State
 from tunecast.commands.run import execute
 from tunecast.engine.run import Request
 from tunecast.errors import TunecastError
-from tunecast.report import text
+from tunecast.report import text, verdict
 from tunecast.results import Result
 
 outcomes: list[Result] = []
@@ -25,15 +25,19 @@ outcomes: list[Result] = []
 
 
 @flow(name="finetune-export", persist_result=False)
-def finetune_export(config: str, overrides: list[str] | None = None, redo: str | None = None) -> State[Any]:
+def finetune_export(
+    config: str, overrides: list[str] | None = None, redo: str | None = None, until: str | None = None
+) -> State[Any]:
     """Train, export and check. `config` is a YAML file, and `overrides` are key=value settings."""
-    return _finish(execute(config, overrides or (), Request(redo=redo, wrap=_as_task)))
+    return _finish(execute(config, overrides or (), Request(redo=redo, until=until, wrap=_as_task)))
 
 
 @flow(name="export-only", persist_result=False)
-def export_only(config: str, overrides: list[str] | None = None, redo: str | None = None) -> State[Any]:
+def export_only(
+    config: str, overrides: list[str] | None = None, redo: str | None = None, until: str | None = None
+) -> State[Any]:
     """Export and check an adapter that is in the store. It never trains."""
-    return _finish(execute(config, overrides or (), Request(may_train=False, redo=redo, wrap=_as_task)))
+    return _finish(execute(config, overrides or (), Request(may_train=False, redo=redo, until=until, wrap=_as_task)))
 
 
 @flow(name="train-only", persist_result=False)
@@ -89,4 +93,5 @@ def _finish(result: Result) -> State[Any]:
     if not result.ok:
         # `prefect deployment run --watch` shows a failed run's message and nothing else.
         return Failed(message=result.error)
-    return Completed(message=f"The files are in {result.output}" if result.output else "The adapter is in the store.")
+    where = f"The files are in {result.output}" if result.output else "What was asked for is in the store."
+    return Completed(message=" ".join([*(each.text for each in verdict.statements(result)), where]))

@@ -1,6 +1,7 @@
 """Runs a flow from the command line, on the configured Prefect server or on one of our own."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Sequence
 
@@ -15,11 +16,11 @@ from tunecast_flows import local_server
 SECONDS_TO_SEND = 20
 
 
-def launch(config: str, overrides: Sequence[str], may_train: bool, redo: str | None, with_prefect: bool) -> Result:
+def launch(config: str, overrides: Sequence[str], request: Request, with_prefect: bool) -> Result:
     if not with_prefect:
-        return execute(config, overrides, Request(may_train, redo))
+        return execute(config, overrides, request)
     # Bad input, and a run with nothing to do, need no server.
-    result = execute(config, overrides, Request(may_train, redo, only_cached=True))
+    result = execute(config, overrides, dataclasses.replace(request, only_cached=True))
     if result.exit_status == 2:
         return result
     if result.ok and all(stage.status == "cached" for stage in result.stages):
@@ -43,8 +44,8 @@ def launch(config: str, overrides: Sequence[str], may_train: bool, redo: str | N
         if wait:
             wait()
         stack.callback(_send_last_records)
-        flow = flows.finetune_export if may_train else flows.export_only
-        state = flow(config, _without_secrets(overrides), redo, return_state=True)
+        flow = flows.finetune_export if request.may_train else flows.export_only
+        state = flow(config, _without_secrets(overrides), request.redo, request.until, return_state=True)
         if not flows.outcomes:
             raise StageError(f"The flow ended as {state.name}: {state.message}")
         return flows.outcomes.pop()

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from tunecast.errors import CheckError, InputError, StageError, TunecastError
 
 if TYPE_CHECKING:
-    from tunecast.api import chat, compare, export, plan, preview, repair, run, verify
+    from tunecast.api import chat, compare, eval, export, plan, preview, repair, run, runs, verify
     from tunecast.results import Preview, Result
 
 __all__ = [
     "CheckError", "InputError", "Preview", "Result", "StageError", "TunecastError",
-    "chat", "compare", "export", "plan", "preview", "repair", "run", "verify",
+    "chat", "compare", "eval", "export", "plan", "preview", "repair", "run", "runs", "verify",
 ]  # fmt: skip
 
 
@@ -23,3 +23,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tunecast' has no attribute {name!r}")
     return getattr(importlib.import_module("tunecast.results" if name[0].isupper() else "tunecast.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

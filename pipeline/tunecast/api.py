@@ -1,17 +1,20 @@
 """The Python API. It runs the same job as the flows, without Prefect, so it works inside a notebook's event loop."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunecast.commands.chat import open_chat
+from tunecast.commands.chat import Target, open_chat
+from tunecast.commands.eval import evaluate
 from tunecast.commands.plan import plan as foresee
 from tunecast.commands.preview import preview as show_rows
 from tunecast.commands.repair import repair as repair_file
 from tunecast.commands.run import execute
+from tunecast.commands.runs import runs as list_runs
 from tunecast.commands.verify import verify as verify_file
-from tunecast.config.load import ConfigSource
+from tunecast.config.load import ConfigSource, load_config
 from tunecast.engine.run import Request
 from tunecast.errors import CheckError, InputError, StageError
 from tunecast.report import page
@@ -19,7 +22,7 @@ from tunecast.results import Preview, Result
 from tunecast.sources import tables
 from tunecast.store.artifacts import Store
 
-Overrides = Sequence[str]
+Overrides = Sequence[str] | Mapping[str, Any]
 Location = str | os.PathLike[str]
 Rows = Iterable[dict[str, Any]] | Location
 
@@ -36,7 +39,8 @@ def run(
 ) -> Result:
     """Run everything that is not cached, up to and with the stage `until`.
 
-    `config` is a YAML file or a mapping, and `overrides` are `key=value` texts. `train` and `eval` take a
+    `config` is a YAML file or a mapping, and `overrides` are `key=value` texts or a mapping.
+    `train` and `eval` take a
     `datasets.Dataset`, a DataFrame, any rows or a path, in place of `data.train` and `data.eval`. A failure raises a
     `TunecastError`, or with `check=False` returns a result whose `ok` is false.
     """
@@ -52,12 +56,12 @@ def export(
     check: bool = True,
 ) -> Result:
     """As `run`, but it never trains. `config` may also be the id of an adapter in the store."""
-    return _checked(execute(config, overrides, Request(may_train=False, redo=redo, until=until)), check)
+    return _checked(execute(config, _texts(overrides), Request(may_train=False, redo=redo, until=until)), check)
 
 
 def plan(config: ConfigSource, overrides: Overrides = ()) -> Result:
     """Say which stages would run, and why. Nothing is run or downloaded."""
-    return _checked(foresee(config, overrides), True)
+    return _checked(foresee(config, _texts(overrides)), True)
 
 
 def preview(
@@ -79,10 +83,32 @@ def repair(file: Location, *, tokenizer: Location, output: Location) -> Result:
     return _checked(repair_file(Path(file).expanduser(), os.fspath(tokenizer), Path(output).expanduser()), True)
 
 
-def chat(config: ConfigSource, message: str, overrides: Overrides = (), *, quant: str | None = None) -> str:
-    """The published file's greedy answer to one message."""
-    with open_chat(config, overrides, quant) as talk:
-        return "".join(talk.say(message))
+def chat(
+    config: ConfigSource,
+    message: str | Sequence[Mapping[str, Any]],
+    overrides: Overrides = (),
+    *,
+    quant: str | None = None,
+    system: str | None = None,
+    tools: Sequence[Any] | None = None,
+) -> str:
+    """The greedy answer to one message, or to a list of them. `config` may also be a GGUF's path."""
+    said = [{"role": "user", "content": message}] if isinstance(message, str) else list(message)
+    if not said or not all(isinstance(each, Mapping) and "role" in each for each in said):
+        raise InputError('message is a text, or a list such as [{"role": "user", "content": "Hello"}].')
+    with open_chat(Target.find(config, _texts(overrides), quant), system=system, tools=tools) as talks:
+        return "".join(talks["tuned"].say(*said))
+
+
+def eval(config: ConfigSource, rows: Rows, overrides: Overrides = (), *, output: Location | None = None) -> Result:
+    """Answer any rows, with or without expected answers, by the original and by each published file."""
+    file = rows if isinstance(rows, str | os.PathLike) else tables.keep(rows, Store())
+    return evaluate(config, _texts(overrides), os.fspath(file), None if output is None else Path(output).expanduser())
+
+
+def runs(config: ConfigSource | None = None) -> list[dict[str, Any]]:
+    """The trainings in the store, as `tunecast runs --json` lists them."""
+    return list_runs(None if config is None else load_config(config))
 
 
 def compare(results: Mapping[str, Result]) -> page.Html:
@@ -90,16 +116,30 @@ def compare(results: Mapping[str, Result]) -> page.Html:
     return page.comparison(results)
 
 
-def _with_rows(overrides: Overrides, train: Rows | None, held_out: Rows | None) -> list[str]:
+def _texts(overrides: Overrides, section: str = "") -> list[str]:
     if isinstance(overrides, str):
-        raise InputError('overrides is a list of texts, as in ["train.rank=32"].')
+        raise InputError('overrides is a list of texts, as in ["train.rank=32"], or a mapping.')
+    if not isinstance(overrides, Mapping):
+        return list(overrides)
+    found = []
+    for key, value in overrides.items():
+        if isinstance(value, Mapping) and "path" not in value:
+            found += _texts(value, f"{section}{key}.")
+        else:
+            listed = isinstance(value, list | tuple | Mapping)
+            text = json.dumps(value, default=str, ensure_ascii=False) if listed else "" if value is None else value
+            found.append(f"{section}{key}={text}")
+    return found
+
+
+def _with_rows(overrides: Overrides, train: Rows | None, held_out: Rows | None) -> list[str]:
     given = {"data.train": train, "data.eval": held_out}
     named = {
         key: rows if isinstance(rows, str | os.PathLike) else tables.keep(rows, Store())
         for key, rows in given.items()
         if rows is not None
     }
-    return [*overrides, *(f"{key}={file}" for key, file in named.items())]
+    return [*_texts(overrides), *(f"{key}={file}" for key, file in named.items())]
 
 
 def _checked(result: Result, check: bool) -> Result:

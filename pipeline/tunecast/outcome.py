@@ -6,6 +6,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, model_validator
 
 Role = Literal["model", "lora"]
+Tuning = Literal["helped", "hurt", "unclear", "unmeasured"]
+Fidelity = Literal["same", "close", "degraded"]
 
 
 class StageResult(BaseModel):
@@ -74,6 +76,38 @@ class Figures(BaseModel):
     kl_interval: tuple[float, float] | None = None
     exact_match_interval: tuple[float, float] | None = None
     rows: int = 0
+    metrics: dict[str, float] = {}
+    general_kl: float | None = None
+    """From the original, on prompts outside the task."""
+
+
+class Comparison(BaseModel):
+    """One measure of two models on the same rows."""
+
+    metric: str
+    before: float
+    after: float
+    interval: tuple[float, float]
+    """Of `after` less `before`."""
+    rows: int
+    finding: Literal["better", "worse"] | None
+    """None when the difference is within noise."""
+    rows_needed: int | None
+
+
+class Statement(BaseModel):
+    """One answer of the verdict, about the tuning, the export or a file."""
+
+    about: str
+    word: str
+    text: str
+    advice: list[str] = []
+
+
+class Confusion(BaseModel):
+    expected: str
+    answered: str
+    rows: int
 
 
 class FileResult(Figures):
@@ -86,6 +120,9 @@ class FileResult(Figures):
     fallbacks: dict[str, str] = {}
     """Tensors whose width does not suit the type, with the type that each got instead."""
     imatrix: bool = False
+    fidelity: Fidelity | None = None
+    comparisons: list[Comparison] = []
+    """With the model as trained."""
 
     @model_validator(mode="before")
     @classmethod
@@ -106,7 +143,7 @@ class Answers(BaseModel):
     prompt: str
     expected: str | None
     answers: dict[str, str]
-    """Greedy answers by model: base, trained, and each quant."""
+    """Greedy answers by model: original, base, trained, and each quant."""
 
 
 class Outcome(Findings):
@@ -117,12 +154,21 @@ class Outcome(Findings):
     model: str | None = None
     output: Path | None = None
     report: Path | None = None
+    tuning: Tuning = "unmeasured"
+    verdict: list[Statement] = []
+    comparisons: list[Comparison] = []
+    """Of the model as trained with the original."""
     stages: list[StageResult] = []
     files: list[FileResult] = []
     models: dict[str, Figures] = {}
-    """The untuned base, the model as trained and, when it differs on purpose, the merged one."""
+    """The original, the base that training saw, the model as trained and, if it differs on purpose, the merged one."""
     candidates: list[Candidate] = []
     answers: list[Answers] = []
+    general_answers: list[Answers] = []
+    confusions: list[Confusion] = []
+    """Of the model as trained, the most frequent first."""
+    estimate: dict[str, str] = {}
+    """From `plan`: what the training would take."""
     loss: list[tuple[int, float]] = []
     eval_loss: list[tuple[int, float]] = []
     versions: dict[str, str] = {}

@@ -10,10 +10,12 @@ from tunecast.stages.choose import choose
 from tunecast.stages.conflicts import refuse_conflicts
 from tunecast.stages.convert import convert, free_scratch
 from tunecast.stages.data import prepare_data
+from tunecast.stages.fidelity import assess, assess_lora, conclude
 from tunecast.stages.gate import gate
 from tunecast.stages.imatrix import weigh
 from tunecast.stages.lora import export_lora
 from tunecast.stages.merge import merge
+from tunecast.stages.original import score_original, try_metrics
 from tunecast.stages.publish import publish
 from tunecast.stages.quantize import quantize
 from tunecast.stages.reference import record_reference
@@ -22,6 +24,7 @@ from tunecast.stages.source import find_source
 from tunecast.stages.stamp import stamp
 from tunecast.stages.tokenizer import export_tokenizer
 from tunecast.stages.train import train
+from tunecast.stages.tuning import judge_tuning
 from tunecast.stages.verify import verify
 from tunecast.stages.verify.diagnosis import require_sound
 
@@ -31,12 +34,15 @@ def pipeline(run: Run) -> None:
     source = find_source(run)
     tokenizer = export_tokenizer(run, source)
     data = prepare_data(run, source, tokenizer)
+    try_metrics(run, data)
     rehearsal = rehearse(run, source, tokenizer, data)
 
     trained = train(run, source, tokenizer, data, rehearsal)
     adopted = adopt(run, source, tokenizer, data, rehearsal)
     tuned = trained or adopted
     reference = record_reference(run, tuned, data)
+    original = score_original(run, tuned, data, reference)
+    judged = judge_tuning(run, tuned, data, reference, original)
 
     merged = merge(run, tuned, reference)
     half = convert(run, merged, rehearsal)
@@ -47,7 +53,9 @@ def pipeline(run: Run) -> None:
 
     checked = [verify(run, file, tuned, reference) for file in files]
     require_sound(run, checked, tuned, reference)
-    lora = export_lora(run, checked, tuned, rehearsal, reference)
+    checked = [assess(run, file, judged) for file in checked]
+    conclude(run, checked)
+    lora = assess_lora(run, export_lora(run, checked, tuned, rehearsal, reference), judged)
 
     checked = [gate(run, file, data, reference) for file in checked]
     publish(run, checked, lora, tuned, merged, data)

@@ -7,6 +7,7 @@ import pytest
 from kit import programs, tiny
 
 import tunecast
+from tunecast.checks.metrics import calls_match
 from tunecast.commands import cache, restore
 from tunecast.config.load import load_config
 from tunecast.data.encode import Example
@@ -14,8 +15,8 @@ from tunecast.llamacpp import header as headers
 from tunecast.outcome import Answers
 from tunecast.report import page
 from tunecast.results import Result
-from tunecast.stages.gate import calls_match
 from tunecast.stages.publish import card
+from tunecast.stages.publish.about import About
 from tunecast.store import files
 from tunecast.store.artifacts import Store
 
@@ -110,7 +111,7 @@ def test_model_output_stays_text_in_the_report_and_disagreements_come_first(fini
     html = page.write(result, tmp_path).read_text()
     assert "<script" not in html and "&lt;script&gt;" in html and "http" not in html.replace("http-equiv", "")
     assert html.index("The odd one") < html.index(result.answers[0].prompt) and html.count("<svg") == 2
-    written = card.write(result, "```\n# not a title", True)
+    written = card.write(result, "```\n# not a title", True, About({"Dataset": hostile}, None, ""), {"license": "a"})
     assert "<script" not in written.replace("\\<", "") and "````\n```\n# not a title\n````" in written
 
 

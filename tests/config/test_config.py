@@ -120,3 +120,27 @@ def test_an_override_under_trls_name_replaces_max_steps_too():
     config = {"model": "org/model", "data": {"train": "org/rows"}, "train": {"max_steps": 5}}
     train = load_config(config, ["train.num_train_epochs=3"]).train
     assert (train.epochs, train.max_steps) == (3, None)
+
+
+@pytest.mark.parametrize(
+    "override, answer",
+    [
+        ("train.packing=true", "automatic"),
+        ("resume_from_checkpoint=a", "automatic"),
+        ("train.deepspeed=a", "not supported"),
+        ("train.galore_rank=4", "not supported"),
+        ("neftune_noise_alpha=5", r"Did you mean train.neftune_noise_alpha\?"),
+        ("sequence_len=5", r"Did you mean train.max_length\?"),
+        ("metrics=[bleu]", "bleu is not a metric"),
+    ],
+)
+def test_other_tools_settings_get_no_wrong_suggestion(override, answer):
+    with pytest.raises(InputError, match=answer):
+        load_config(written(MINIMAL), [override])
+
+
+def test_trls_and_axolotls_names_are_taken_and_the_default_optimizer_is_in_no_key():
+    typed = ["train.optim=adamw_bnb_8bit", "train.load_best_model_at_end=true", "train.train_on_inputs=true"]
+    train = load_config(written(MINIMAL), typed).train
+    assert (train.optimizer, train.keep_best, train.train_on_prompt) == ("adamw_8bit", True, True)
+    assert load_config("job.yaml", ["train.optim=adamw_torch"]).train.recipe() == load_config("job.yaml").train.recipe()

@@ -16,6 +16,11 @@ from tunecast.store.artifacts import Store
 TRAINING = {"data", "train", "reference"}
 
 
+def unjudged(executed):
+    """Whether a file is judged again depends on the last digits of its losses."""
+    return [kind for kind in executed if kind != "judge"]
+
+
 def statuses(result):
     return {each.label: each.status for each in result.stages}
 
@@ -41,8 +46,8 @@ def test_a_second_run_executes_nothing_even_from_another_folder(job, executed):
     result = tunecast.run(job, ["train.eval_steps=3", "train.checkpoint_minutes=1", "train.device=cpu"])
     assert executed == []
     assert list(statuses(result)) == [
-        "tokenizer", "data", "preflight", "train", "reference", "merge", "convert", "quantize F16", "stamp F16",
-        "verify F16", "publish",
+        "tokenizer", "data", "preflight", "train", "reference", "original", "tuning", "merge", "convert",
+        "quantize F16", "stamp F16", "verify F16", "publish",
     ]  # fmt: skip
     assert set(statuses(result).values()) == {"cached"}
 
@@ -78,7 +83,7 @@ def test_export_does_not_pair_an_edited_template_with_the_old_adapter(job):
 
 def test_a_new_quant_runs_nothing_before_quantize(job, executed):
     result = tunecast.run(job, ["export.quants=[F16,q4_k_m]"])
-    assert executed == ["quantize", "stamp", "verify", "publish"]
+    assert unjudged(executed) == ["quantize", "stamp", "verify", "file-exam", "publish"]
     assert 0 < result.files[0].kl < result.files[1].kl
     assert result.files[1].bits_per_weight > 5 and "blk.0.attn_q.weight" in result.files[1].fallbacks
 
@@ -86,7 +91,7 @@ def test_a_new_quant_runs_nothing_before_quantize(job, executed):
 def test_a_new_name_or_header_setting_runs_nothing_before_stamp(job, executed):
     overrides = ["name=other", "export.metadata.general.author=Ann {x}", "export.stop=[<|endoftext|>]"]
     header = headers.read(tunecast.run(job, overrides).files[0].path)
-    assert executed == ["stamp", "verify", "publish"]
+    assert unjudged(executed) == ["stamp", "verify", "file-exam", "publish"]
     assert [header.get(key) for key in ("general.name", "general.author", "tokenizer.ggml.eom_token_id")] == [
         "other",
         "Ann {x}",
@@ -101,7 +106,7 @@ def test_another_serving_template_is_stamped_and_its_difference_is_told(job, exe
         "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
     )
     result = tunecast.run(job, ["export.chat_template=serving.jinja"])
-    assert executed == ["stamp", "verify", "publish"]
+    assert unjudged(executed) == ["stamp", "verify", "file-exam", "publish"]
     assert any("does not build training's prompts" in warning for warning in result.warnings)
 
 
@@ -134,7 +139,7 @@ def test_after_a_failed_export_export_finishes_without_training(job, executed, m
     assert (job.parent / "out" / "tiny-F16.gguf").read_bytes() == before
     executed.clear()
     assert tunecast.export(job, ["merge.dtype=bf16"]).ok
-    assert executed == ["convert", "quantize", "stamp", "verify", "publish"]
+    assert unjudged(executed) == ["convert", "quantize", "stamp", "verify", "file-exam", "publish"]
 
 
 def test_export_never_trains(job, executed):
@@ -150,7 +155,7 @@ def test_editing_the_held_out_rows_does_not_train(job, executed):
     tiny.write_table(job.parent / "test.csv", tiny.ROWS[5:20])
     executed.clear()
     tunecast.run(job, overrides, until="reference")
-    assert executed == ["data", "preflight", "reference"]
+    assert executed == ["data", "preflight", "reference", "original", "judge"]
 
 
 def test_fewer_samples_use_a_prefix_and_more_extend_the_reference(job, executed, monkeypatch):

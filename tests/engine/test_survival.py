@@ -27,6 +27,8 @@ STAGES = (
     "preflight",
     "train",
     "reference",
+    "original",
+    "tuning",
     "merge",
     "convert",
     "quantize",
@@ -34,6 +36,7 @@ STAGES = (
     "verify",
     "publish",
 )
+OTHER_KINDS = {"preflight": ("architecture", "vocabulary"), "tuning": ("exam", "judge"), "verify": ("file-exam",)}
 
 
 def hashes(folder):
@@ -70,8 +73,7 @@ def kill_and_finish(unbroken, folder, stage, fraction):
     """Kill a run when `fraction` of `stage` has passed. The stages before it are taken from the unbroken run."""
     shutil.copytree(unbroken, folder, ignore=shutil.ignore_patterns("out", "releases"))
     store, env = folder / "store", {"TUNECAST_STORE": str(folder / "store")}
-    later = {*STAGES[STAGES.index(stage) :], *(("architecture", "vocabulary") if STAGES.index(stage) <= 2 else ())}
-    for kind in later:
+    for kind in (kind for later in STAGES[STAGES.index(stage) :] for kind in (later, *OTHER_KINDS.get(later, ()))):
         files.remove(store / "artifacts" / kind)
         files.remove(store / "scratch" / kind)
     process, mark = programs.start("run", folder / "tiny.yaml", "--no-prefect", log=folder / "log", env=env)
@@ -144,7 +146,7 @@ def test_a_full_disk_keeps_the_last_output_and_the_same_command_finishes(job, ex
         patch.setattr(*victim, no_space)
         tunecast.run(job, ["name=b"])
     assert hashes(job.parent / "out") == before
-    assert tunecast.run(job, ["name=b"]).ok and set(executed) == {"stamp", "verify", "publish"}
+    assert tunecast.run(job, ["name=b"]).ok and set(executed) - {"judge"} == {"stamp", "verify", "file-exam", "publish"}
 
 
 def test_publishing_never_deletes_what_it_did_not_write(job):

@@ -40,7 +40,7 @@ def quickstart(model, folder):
 @pytest.mark.full
 def test_the_quick_start_compares_two_settings_and_exports(model, tmp_path):
     rows, compared, report = shown(quickstart(model, tmp_path).execute())
-    assert "<mark>wait" in rows and compared.count("<polyline") == 4 and "Passed." in report
+    assert "<mark>wait" in rows and compared.count("<polyline") == 4 and "The export is sound" in report
     assert (tmp_path / "outputs" / "quickstart" / "quickstart-Q4_K_M.gguf").exists()
 
 
@@ -49,7 +49,7 @@ def test_the_rescue_notebook_repairs_a_file_and_exports_an_adapter(job, gguf, tm
     found, mended, exported = shown(
         client("rescue", tmp_path, GGUF=broken, TOKENIZER=out / "tokenizer", ADAPTER=out / "adapter").execute()
     )
-    assert "merges are missing" in found and "Passed." in mended and "Passed." in exported
+    assert "merges are missing" in found and "Passed." in mended and "The export is sound" in exported
 
 
 @pytest.mark.full

@@ -305,6 +305,41 @@ def test_a_nan_loss_stops_the_run_with_its_cause(train):
         train("wild", learning_rate=1e30, warmup_ratio=0)
 
 
+def test_a_diverging_run_stops_early_and_names_the_learning_rate(train):
+    watching = Dies(-1)
+    with pytest.raises(tunecast.StageError, match="diverged.*learning rate, 30,.*train.learning_rate=3"):
+        train("wild", watching, learning_rate=30, max_steps=100, modules_to_save=["lm_head"])
+    assert len(watching.seen) < 20
+
+
+def test_keep_best_gives_the_step_with_the_lowest_held_out_loss_after_a_resume_too(train, tmp_path, monkeypatch):
+    from tunecast.stages.train.trainer import Trainer
+
+    monkeypatch.setattr(Trainer, "held_out_loss", lambda self, _: 9 + abs(self.state.global_step - 4))
+    steady = {"lr_scheduler_type": "constant", "max_steps": 8, "keep_best": True, "machine": {"eval_steps": 2}}
+    with pytest.raises(KeyboardInterrupt):
+        train("best", Dies(7), **steady)
+    assert train("best", **steady).read_bytes() == train("short", **steady | {"max_steps": 4}).read_bytes()
+    assert files.read_json(tmp_path / "best" / "training.json")["kept_step"] == 4
+
+
+def test_neftune_and_each_optimizer_change_the_adapter_and_still_learn(train, tmp_path):
+    settings = [{}, {"neftune_noise_alpha": 5}, {"optimizer": "adafactor"}, {"optimizer": "adamw_8bit", "rank": 64}]
+    settings += [{"optimizer": "sgd", "learning_rate": 0.5}]
+    made = {
+        train(str(at), max_steps=6, machine={"checkpoint_minutes": 9}, **each).read_bytes()
+        for at, each in enumerate(settings)
+    }
+    curves = [files.read_json(tmp_path / str(at) / "training.json") for at in range(len(settings))]
+    assert len(made) == len(settings) and all(each["loss"][-1][1] < 0.9 * each["loss"][0][1] for each in curves)
+    assert curves[0]["eval_loss"][0] == curves[1]["eval_loss"][0] and curves[0]["loss"][0] != curves[1]["loss"][0]
+
+
+def test_training_on_the_prompt_labels_every_token_but_the_first(model, tmp_path):
+    [sample] = tunecast.preview(tiny.write_config(tmp_path, model), ["train.train_on_inputs=true"], rows=1).samples
+    assert sample.labels[1:] == sample.ids[1:] and "user" in sample.trained[0]
+
+
 def test_fp16_scales_the_loss_and_reports_skipped_steps(train, tmp_path, monkeypatch):
     scaler = torch.amp.GradScaler
     monkeypatch.setattr(torch.amp, "GradScaler", lambda device: scaler(device, init_scale=2.0**20))

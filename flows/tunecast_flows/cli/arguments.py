@@ -48,6 +48,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     export = command("export", "as run, but never train; CONFIG may be an adapter's id from `cache ls`")
     for parser in (run, export):
         parser.add_argument("--redo", metavar="STAGE", help="run this stage again although it is cached")
+        parser.add_argument("--until", metavar="STAGE", help="stop after this stage, and show the figures so far")
         parser.add_argument("--no-prefect", action="store_true", help="run the stages without a Prefect server")
 
     verify = command("verify", "check any GGUF, ours or not", config=False)
@@ -62,11 +63,27 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     repair.add_argument("--tokenizer", required=True, metavar="MODEL", help="a folder or hub id")
     repair.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.gguf")
 
-    chat = command("chat", "talk to the exported file")
+    runs = command("runs", "list the trainings in the store, with their differences and scores", config=False)
+    runs.add_argument("config", nargs="?", metavar="CONFIG", help="only those under its name or on its dataset")
+    runs.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    evaluate = command("eval", "answer any rows by the original and by each file", config=False)
+    evaluate.add_argument("config", metavar="CONFIG")
+    evaluate.add_argument("rows", metavar="ROWS", help="any data file, with or without expected answers")
+    evaluate.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    evaluate.add_argument("-o", "--output", type=Path, metavar="OUT.csv")
+
+    host = command("host", "serve the file on an OpenAI-compatible endpoint; CONFIG may be a GGUF")
+    host.add_argument("--host", default="127.0.0.1", metavar="ADDRESS", help="default: 127.0.0.1, this machine alone")
+    host.add_argument("--port", type=int, default=8080, help="default: 8080")
+    chat = command("chat", "talk to the exported file; CONFIG may be a GGUF")
+    chat.add_argument("-p", "--prompt", metavar="TEXT", help="answer this one message, and end")
+    chat.add_argument("--system", metavar="TEXT", help="default: the one in the file's template")
+    chat.add_argument("--tools", type=Path, metavar="FILE.json", help="a list of tools, as in OpenAI's API")
+    chat.add_argument("--compare", action="store_true", help="show the original's answer too")
     chat.add_argument("--temperature", type=float, default=0, help="default: 0, the likeliest answer")
     ollama = command("ollama", "create the model in your Ollama, and check its prompts and answers there")
     ollama.add_argument("--name", help="the model's name in Ollama; default: the run's")
-    for parser in (chat, ollama):
+    for parser in (chat, host, ollama):
         parser.add_argument("--quant", help="default: the smallest file")
     push = command("push", "upload the files that passed to the Hugging Face Hub, privately")
     push.add_argument("--repo", metavar="USER/NAME", help="default: the run's name, under your account")

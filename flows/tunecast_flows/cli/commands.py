@@ -8,7 +8,7 @@ from typing import Any
 from tunecast import progress
 from tunecast.config.load import load_config
 from tunecast.errors import CheckError, InputError
-from tunecast.report import text
+from tunecast.report import text, verdict
 from tunecast.results import Result
 
 Reply = tuple[dict[str, Any], str]
@@ -19,10 +19,11 @@ def _reply(result: Result) -> Reply:
 
 
 def run(options: Namespace) -> Reply:
+    from tunecast.engine.run import Request
     from tunecast_flows.launch import launch
 
-    may_train = options.command == "run"
-    return _reply(launch(options.config, options.overrides, may_train, options.redo, not options.no_prefect))
+    request = Request(may_train=options.command == "run", redo=options.redo, until=options.until)
+    return _reply(launch(options.config, options.overrides, request, not options.no_prefect))
 
 
 export = run
@@ -33,8 +34,8 @@ def plan(options: Namespace) -> Reply:
 
     result = plan(options.config, options.overrides)
     pending = sum(stage.status == "pending" for stage in result.stages)
-    verdict = f"{pending} stage(s) would run." if pending else "Nothing to do: every stage is cached."
-    return result.model_dump(mode="json"), f"{text.stages(result)}\n\n{verdict}" if result.ok else ""
+    outlook = f"{pending} stage(s) would run." if pending else "Nothing to do: every stage is cached."
+    return result.model_dump(mode="json"), f"{result}\n\n{outlook}" if result.ok else ""
 
 
 def preview(options: Namespace) -> Reply:
@@ -65,25 +66,86 @@ def repair(options: Namespace) -> Reply:
     return fields, shown + f"\n\nWrote {options.output}" * result.ok
 
 
-def chat(options: Namespace) -> Reply:
-    from tunecast.commands.chat import open_chat
+def runs(options: Namespace) -> Reply:
+    from tunecast.commands.runs import runs
 
-    with open_chat(options.config, options.overrides, options.quant, options.temperature) as talk:
-        progress.say("Type a message. /new starts over, and Ctrl-D ends.")
-        while True:
+    listed = runs(load_config(options.config, options.overrides) if options.config else None)
+    rows = [["Training", "Date", "Name", "Tuning", "Loss", "Scores", "Rows", "Differs in"]]
+    for each in listed:
+        differs = " ".join(f"{name}={'' if value is None else value}" for name, value in each["differs"].items())
+        loss = "" if each["loss"] is None else f"{each['loss']:.3f}"
+        rows.append(
+            [
+                each["id"][:16],
+                _when(each["created"]),
+                each["name"] or "",
+                each["tuning"],
+                loss,
+                _scores(each),
+                each["rows"] or "",
+                differs,
+            ]
+        )
+    return {"runs": listed}, text.printable(text.table(rows)) if listed else "No training is in the store."
+
+
+def _when(created: str) -> str:
+    return created[:16].replace("T", " ")
+
+
+def _scores(figures: dict[str, Any]) -> str:
+    scores = figures["metrics"] or {"exact_match": figures["exact_match"]}
+    return ", ".join(
+        f"{verdict.name(name)} {verdict.value(name, each)}" for name, each in scores.items() if each is not None
+    )
+
+
+def eval(options: Namespace) -> Reply:
+    from tunecast.commands.eval import evaluate
+
+    fields, shown = _reply(result := evaluate(options.config, options.overrides, options.rows, options.output))
+    where = f"The answers are in {options.output}" if options.output else "-o OUT.csv keeps all the answers."
+    return fields, f"{shown}\n\n{len(result.answers):,} row(s). {where}"
+
+
+def chat(options: Namespace) -> Reply:
+    from tunecast.commands.chat import Target, open_chat
+
+    def answer(line: str) -> None:
+        for name, talk in talks.items():
+            print(f"{name}: " * options.compare, end="")
+            for piece in talk.say(talk.turn(line)):
+                print(text.printable(piece), end="", flush=True)
+            print()
+
+    target = Target.find(options.config, options.overrides, options.quant)
+    with open_chat(target, options.temperature, options.system, options.tools, options.compare) as talks:
+        if options.prompt is not None:
+            answer(options.prompt)
+        else:
+            progress.say("Type a message, or after a tool call its result. /new starts over, and Ctrl-D ends.")
+        while options.prompt is None:
             try:
                 line = input("> " if sys.stdin.isatty() else "")
             except (EOFError, KeyboardInterrupt):
-                return {"messages": talk.messages}, ""
-            if line.strip() == "/new":
-                talk.messages = []
-            elif line.strip():
-                try:
-                    for piece in talk.say(line):
-                        print(text.printable(piece), end="", flush=True)
-                except CheckError as error:
-                    progress.say(f"{error}. /new starts over.")
-                print()
+                break
+            try:
+                if line.strip() == "/new":
+                    for talk in talks.values():
+                        talk.messages = []
+                elif line.strip():
+                    answer(line)
+            except CheckError as error:
+                progress.say(f"{error}. /new starts over.")
+    return {"messages" if name == "tuned" else f"{name}_messages": talk.messages for name, talk in talks.items()}, ""
+
+
+def host(options: Namespace) -> Reply:
+    from tunecast.commands.chat import Target
+    from tunecast.commands.host import host
+
+    host(Target.find(options.config, options.overrides, options.quant), options.host, options.port)
+    return {}, ""
 
 
 def ollama(options: Namespace) -> Reply:
@@ -106,11 +168,25 @@ def releases(options: Namespace) -> Reply:
     from tunecast.commands.releases import history
 
     listed = history(load_config(options.config, options.overrides))
-    rows = [["Release", "Published", "Files", "To", ""]]
+    rows = [["Release", "Published", "Training", "Tuning", "Files", "To", ""]]
     for each in listed:
-        files = ", ".join(f"{file['quant']} {file['sha256'][:8]}" for file in each["files"]) or "removed by cache gc"
-        when = each["created"][:16].replace("T", " ")
-        rows.append([each["number"], when, files, each["output"], "in the output folder" * each["current"]])
+        files = (
+            ", ".join(
+                " ".join(filter(None, [file["quant"], file["fidelity"], _scores(file)])) for file in each["files"]
+            )
+            or "removed by cache gc"
+        )
+        rows.append(
+            [
+                each["number"],
+                _when(each["created"]),
+                (each["adapter"] or "")[:16],
+                each["tuning"],
+                files,
+                each["output"],
+                "in the output folder" * each["current"],
+            ]
+        )
     return {"releases": listed}, text.table(rows)
 
 
@@ -133,18 +209,25 @@ def cache(options: Namespace) -> Reply:
     else:
         items = (cache.check if options.action == "check" else cache.listing)(Store())
     rows = [
-        [each.id, progress.size(each.bytes), "scratch" * each.scratch, each.problem or ", ".join(each.used_by)]
+        [
+            each.id,
+            _when(each.created),
+            progress.size(each.bytes),
+            "scratch" * each.scratch,
+            each.problem or ", ".join(each.used_by),
+        ]
         for each in items
     ]
     verb = {"ls": "In the store", "check": "Checked", "gc": "Would remove" if options.dry_run else "Removed"}[
         options.action
     ]
     total = f"{verb}: {len(items)} artifact(s), {progress.size(sum(each.bytes for each in items))}."
+    total += " `tunecast runs` shows the trainings' settings and scores." * (options.action == "ls")
     fields: dict[str, Any] = {"artifacts": [each.model_dump() for each in items]}
     if damaged := [f"{each.id}: {each.problem}" for each in items if each.problem]:
         advice = "The next run makes a damaged artifact again, but asks before it trains."
         fields |= {"ok": False, "exit_status": 1, "error": "\n".join([*damaged, advice])}
-    return fields, f"{text.table([['Artifact', 'Size', '', 'Used by'], *rows])}\n\n{total}"
+    return fields, f"{text.table([['Artifact', 'Made', 'Size', '', 'Used by'], *rows])}\n\n{total}"
 
 
 def doctor(options: Namespace) -> Reply:

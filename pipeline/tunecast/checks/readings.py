@@ -45,12 +45,12 @@ def side_by_side(server: Server, work: Callable[[T], R], items: Sequence[T], lab
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def along(server: Server, prompt: Sequence[int], answer: Sequence[int]) -> Raw:
+def along(server: Server, prompt: Sequence[int], answer: Sequence[int], count: int = LISTED) -> Raw:
     """A grammar of tokens forces the answer, and the server reports the probabilities from before the grammar."""
     raw = Raw([], [])
     while (at := len(raw.answer)) < len(answer):
         run = list(itertools.takewhile(server.can_force, answer[at:-1]))
-        reply = server.complete([*prompt, *answer[:at]], len(run) + 1, grammar=server.forcing(run), n_probs=LISTED)
+        reply = server.complete([*prompt, *answer[:at]], len(run) + 1, grammar=server.forcing(run), n_probs=count)
         entries = reply.get("completion_probabilities", [])
         if len(entries) != len(run) + 1 or reply["tokens"][: len(run)] != run:
             raise Refused("it cannot be made to write a held-out answer, so its tokens or weights are damaged")

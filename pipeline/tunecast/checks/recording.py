@@ -62,6 +62,18 @@ class Recorder:
         """This model at another reference's top tokens."""
         return self._in_the_first_way_that_works(lambda: self._read(rows))
 
+    def along(self, examples: Sequence[Example]) -> list[ReferenceRow]:
+        """Its readings along a few answers, with nothing generated."""
+
+        def work() -> list[ReferenceRow]:
+            rows = []
+            for example, scores in zip(examples, self._scores(examples), strict=True):
+                reading = reading_of(scores, top_ids := scores.topk(TOP).indices.tolist(), example)
+                rows.append(ReferenceRow(example=example, top_ids=top_ids, trained=reading, base=reading))
+            return rows
+
+        return self._in_the_first_way_that_works(work)
+
     def _in_the_first_way_that_works(self, work: Callable[[], T]) -> T:
         for (device, precision), then in itertools.pairwise(self._ways):
             try:
@@ -103,7 +115,7 @@ class Recorder:
         readings = []
         for part in scoring.batches([len(row.example.prompt_ids) + len(row.top_ids) for row in rows], 2048):
             scored = zip(rows[part], self._scores([row.example for row in rows[part]]), strict=True)
-            readings += [_reading(scores, row.top_ids, row.example) for row, scores in scored]
+            readings += [reading_of(scores, row.top_ids, row.example) for row, scores in scored]
         return readings
 
     def _with_answers(self, examples: list[Example]) -> list[Example]:
@@ -125,8 +137,8 @@ class Recorder:
         rows = []
         for index, (example, scores) in enumerate(zip(examples, self._scores(examples), strict=True)):
             top_ids = scores.topk(TOP).indices.tolist()
-            trained = _reading(scores, top_ids, example)
-            drift = _reading(scores, beside[index].top_ids, example) if beside else None
+            trained = reading_of(scores, top_ids, example)
+            drift = reading_of(scores, beside[index].top_ids, example) if beside else None
             rows.append(ReferenceRow(example=example, top_ids=top_ids, trained=trained, base=trained, drift=drift))
         self._answer(rows, [row.trained for row in rows], first)
         for row in rows:
@@ -156,7 +168,7 @@ class Recorder:
             reading.greedy = known + rest
 
 
-def _reading(scores: torch.Tensor, top_ids: list[list[int]], example: Example) -> Reading:
+def reading_of(scores: torch.Tensor, top_ids: list[list[int]], example: Example) -> Reading:
     if scores.isnan().any():
         raise NotANumber("The model gives NaN on a held-out row, so its weights or the adapter's are damaged.")
     picked = scores.gather(1, torch.tensor(top_ids, device=scores.device))

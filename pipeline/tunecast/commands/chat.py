@@ -1,52 +1,116 @@
-"""`tunecast chat`: talks to a config's published file through llama-server."""
+"""`tunecast chat`: talks to a config's published file, or to any GGUF, through llama-server."""
 
 import contextlib
+import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from tunecast.commands.verify import own_llamacpp
 from tunecast.config.load import ConfigSource, load_config
+from tunecast.config.schema import Config
+from tunecast.data.columns import BadRow
+from tunecast.data.shapes import read_tools
+from tunecast.errors import InputError
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.server import Server, serve
+from tunecast.llamacpp.toolchain import Runtime
 from tunecast.llamacpp.tools import Tools
+from tunecast.stages.original.untuned import original_gguf
 from tunecast.store.published import published, published_file
 
 CONTEXT = 4096
+Message = Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class Target:
+    file: Path
+    runtime: Runtime
+    context: int
+    config: Config | None
+
+    @classmethod
+    def find(cls, source: ConfigSource, overrides: Sequence[str], quant: str | None) -> "Target":
+        if isinstance(source, Mapping | Config) or not str(source).lower().endswith(".gguf"):
+            config = load_config(source, overrides)
+            file = published_file(config, published(config), quant)
+        elif overrides or quant:
+            raise InputError(f"{source} is a GGUF, so it takes neither --quant nor key=value settings.")
+        else:
+            config, file = None, Path(source).expanduser()
+        most = headers.read(file).of_architecture("context_length") or CONTEXT
+        tools = Tools(config.llamacpp if config else own_llamacpp())
+        tools.install(converter=False)
+        return cls(file, tools.for_checks(), (config and config.export.context_length) or min(CONTEXT, most), config)
+
+
+@dataclass
 class Talk:
-    def __init__(self, server: Server, temperature: float) -> None:
-        self._server, self._temperature = server, temperature
-        self.messages: list[dict[str, str]] = []
+    server: Server
+    opening: list[Message]
+    options: dict[str, Any]
+    messages: list[Message]
 
-    def say(self, text: str) -> Iterator[str]:
-        asked = [*self.messages, {"role": "user", "content": text}]
-        request = {
-            "messages": asked,
-            "temperature": self._temperature,
-            "reasoning_format": "none",
-            "max_tokens": CONTEXT // 4,
-        }
-        answer = ""
-        for event in self._server.stream("/v1/chat/completions", request):
-            piece = "".join(choice["delta"].get("content") or "" for choice in event.get("choices", ()))
-            answer += piece
-            yield piece
-        self.messages = [*asked, {"role": "assistant", "content": answer}]
+    def say(self, *said: Message) -> Iterator[str]:
+        """The answer as it comes. A tool call comes last, as one line of JSON."""
+        asked = [*self.messages, *said]
+        opening = [] if asked[0].get("role") == "system" else self.opening
+        request = {"messages": [*opening, *asked], "reasoning_format": "none", "max_tokens": CONTEXT // 4}
+        answer, calls = "", dict[int, dict[str, str]]()
+        for event in self.server.stream("/v1/chat/completions", request | self.options):
+            for delta in (choice["delta"] for choice in event.get("choices", ())):
+                answer += (piece := delta.get("content") or "")
+                yield piece
+                for part in delta.get("tool_calls", ()):
+                    call = calls.setdefault(part["index"], {"name": "", "arguments": ""})
+                    call |= {key: text + part["function"].get(key, "") for key, text in call.items()}
+        for at, call in enumerate(calls.values()):
+            yield (
+                "\n" * bool(at or answer) + f'{{"name": {json.dumps(call["name"])}, "arguments": {call["arguments"]}}}'
+            )
+        made = [{"id": f"call{at:05d}", "type": "function", "function": call} for at, call in calls.items()]
+        self.messages = [*asked, {"role": "assistant", "content": answer, **({"tool_calls": made} if made else {})}]
+
+    def turn(self, line: str) -> Message:
+        """After a tool call, what is typed is the tool's result."""
+        calls = self.messages[-1].get("tool_calls") if self.messages else None
+        return (
+            {"role": "tool", "tool_call_id": calls[0]["id"], "content": line}
+            if calls
+            else {"role": "user", "content": line}
+        )
 
 
 @contextlib.contextmanager
 def open_chat(
-    source: ConfigSource, overrides: Sequence[str], quant: str | None, temperature: float = 0
-) -> Iterator[Talk]:
-    config = load_config(source, overrides)
-    file, tools = published_file(config, published(config), quant), Tools(config.llamacpp)
-    tools.install(converter=False)
-    context = config.export.context_length or min(
-        CONTEXT, headers.read(file).of_architecture("context_length") or CONTEXT
-    )
-    with (
-        tempfile.TemporaryDirectory(prefix="tunecast-") as folder,
-        serve(tools.for_checks(), file, Path(folder) / "log", context) as server,
-    ):
-        yield Talk(server, temperature)
+    target: Target,
+    temperature: float = 0,
+    system: str | None = None,
+    tools: Path | Sequence[Any] | None = None,
+    compare: bool = False,
+) -> Iterator[dict[str, Talk]]:
+    """The conversations by name: `tuned`, and with `compare` the `original` too."""
+    options = {"temperature": temperature, **({"tools": _tools(tools)} if tools else {})}
+    models = {"tuned": (target.file, system)}
+    if compare:
+        if target.config is None:
+            raise InputError("--compare needs the config, since a GGUF does not hold its original.")
+        # The published file has data.system in its template, and the original must be told.
+        models["original"] = original_gguf(target.config, target.file), system or target.config.data.system
+    with tempfile.TemporaryDirectory(prefix="tunecast-") as folder, contextlib.ExitStack() as running:
+        talks = {}
+        for name, (file, opening) in models.items():
+            server = running.enter_context(serve(target.runtime, file, Path(folder) / name, target.context))
+            talks[name] = Talk(server, [{"role": "system", "content": opening}] * bool(opening), options, [])
+        yield talks
+
+
+def _tools(given: Path | Sequence[Any]) -> list[Any]:
+    try:
+        return read_tools(given.read_text(encoding="utf-8-sig") if isinstance(given, Path) else list(given))
+    except (BadRow, OSError, UnicodeDecodeError) as error:
+        name = given if isinstance(given, Path) else "tools"
+        raise InputError(f"{name} must be a JSON list of tools, as in OpenAI's API: {error}") from error

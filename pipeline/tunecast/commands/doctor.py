@@ -39,7 +39,11 @@ def examine(fetch: bool, build: bool) -> dict[str, dict[str, Any]]:
             "python": platform.python_version(),
             **{name: version(name) for name in (*RECORDED_LIBRARIES, "datasets", "prefect")},
         },
-        "toolchain": tools | {"native runtime": native.runtime().version if native.is_built() else unbuilt},
+        "toolchain": tools
+        | {
+            "native runtime": native.runtime().version if native.is_built() else unbuilt,
+            "llama-server": str(Tools(LlamaCppSettings()).for_checks().folder / "llama-server"),
+        },
         "folders": space,
     }
 

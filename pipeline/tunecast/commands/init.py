@@ -16,11 +16,15 @@ from tunecast.data.readers import files
 from tunecast.data.shapes import Columns, Shapes, as_object
 from tunecast.errors import InputError
 from tunecast.sources import tables
+from tunecast.sources.sizes import size_of
 from tunecast.store.artifacts import Store
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS_READ = 20_000
 LEAST_STEPS = 100
+MOST_EPOCHS = 5
+HELD_OUT_WANTED, FEWEST_TO_JUDGE = 100, 30
+SMALL_MODEL = 1e9
 BATCH = 16
 # Words in a column's name, the most telling first.
 ASKS = (
@@ -59,6 +63,19 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
         )
     longest = max(len(json.dumps(row, ensure_ascii=False, default=str).encode(errors="replace")) for row in rows)
     model = os.path.abspath(model) if model and Path(model).is_dir() else model  # noqa: PTH100
+    holdout = min(0.2, max(0.05, round(HELD_OUT_WANTED / len(rows), 2)))
+    held = round(holdout * len(rows))
+    if held < FEWEST_TO_JUDGE:
+        guesses.append(
+            f"Only about {held} of the {len(rows):,} rows are held out, which is too few to tell whether tuning "
+            "helped, unless it helps a lot. Add rows, or name a test file in data.eval."
+        )
+    steps = math.ceil(max(1, len(rows) - held) / BATCH)
+    epochs = min(MOST_EPOCHS, math.ceil(LEAST_STEPS / steps))
+    counted = f"{'at least ' * (len(rows) == ROWS_READ)}{epochs * steps:,} steps"
+    enough = (
+        "more would learn so few rows by heart" if epochs * steps < LEAST_STEPS else f"about {LEAST_STEPS} are needed"
+    )
     text = _TEXT.format(
         command=shlex.quote(" ".join(str(target).split())),
         name=_quoted(name),
@@ -66,13 +83,26 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
         data=_quoted(data if remote else os.path.relpath(data, target.parent)),
         mapping=mapping,
         batch=BATCH,
-        epochs=min(10, math.ceil(LEAST_STEPS * BATCH / len(rows))),
-        rate="2.0e-4" if model else "1.0e-3",
+        epochs=f"{epochs}  # gives {counted}; {enough}",
+        holdout=f"{holdout:g}  # about {held:,} rows, to judge the result on",
+        rate=_rate(model or DEFAULT_MODEL),
         length=min(8192, max(512, 2 ** math.ceil(math.log2(longest / 2 + 128)))),
     )
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(text, encoding="utf-8")
     return target, guesses
+
+
+def _rate(model: str) -> str:
+    """Most hub ids say the size, which spares a request."""
+    named = re.search(r"(?i)(?<![a-z\d.])(\d+(?:\.\d+)?)([mb])(?![a-z\d])", model) if not Path(model).is_dir() else None
+    size = None if named else size_of(model)
+    count = float(named[1]) * (1e6 if named[2] in "mM" else 1e9) if named else size and size.parameters
+    if not count:
+        return "2.0e-4  # the model's size is unknown, and this rate is safe for any"
+    if count < SMALL_MODEL:
+        return f"1.0e-3  # a model of {count / 1e6:.3g}M parameters learns too slowly at the usual rate"
+    return f"2.0e-4  # the usual rate for LoRA on a model of {count / 1e9:.2g}B parameters"
 
 
 def _quoted(text: str) -> str:
@@ -111,12 +141,13 @@ data:
   train: {data}
 {mapping}\
   # system: You answer questions about ...
-  # eval: test.csv       # default: 5% of train is held out
+  holdout: {holdout}
+  # eval: test.csv       # held-out rows of your own, in place of that slice
 train:
   base: nf4              # QLoRA; 16bit for plain LoRA
   rank: 16
   alpha: 32
-  learning_rate: {rate}  # about 1e-3 below 1B parameters, 2e-4 above
+  learning_rate: {rate}
   batch_size: {batch}
   epochs: {epochs}
   max_length: {length}        # in tokens; longer rows are named and left out

@@ -1,26 +1,33 @@
 """`tunecast ollama`: creates the published model in Ollama, and holds its prompts and answers against the reference."""
 
 import os
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from tunecast import progress
 from tunecast.checks import prompts
 from tunecast.checks.any_file import own_turns
 from tunecast.checks.record import Reference, ReferenceRow
+from tunecast.commands.chat import Target
 from tunecast.config.schema import Config
 from tunecast.data.encode import Example
 from tunecast.errors import InputError
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp import vocabulary as fields
+from tunecast.llamacpp.server import serve
 from tunecast.ollama import modelfile
 from tunecast.ollama.client import Ollama
-from tunecast.outcome import Answers, Findings
+from tunecast.outcome import Findings, Outcome
 from tunecast.results import Result
 from tunecast.stages.publish.card import ollama_name
 from tunecast.store.artifacts import Store
 from tunecast.store.published import current, published, published_file
 
 ROWS = 20
+FRESH_TOKENS = 16
+Asked = tuple[Example, int, list[str]]
+"""A prompt, the tokens to allow, and the answers that count as the same."""
 LEAST_AGREEMENT = 0.8
 """Ollama's kernels round differently from llama.cpp's, so a near tie may fall the other way."""
 
@@ -46,7 +53,16 @@ def create(config: Config, name: str | None, quant: str | None) -> tuple[Result,
     examples += [row.example for row in rows[:ROWS] if row.example.messages and not config.export.chat_template]
     bos = turns.roles["bos_token"] if header.get(fields.ADD_BOS) else ""
     result.extend(_check_prompts(ollama, name, examples, bos), path.name)
-    result.extend(_check_answers(ollama, name, list(zip(rows, report.answers, strict=False)), file.quant), path.name)
+    asked = [
+        (
+            row.example,
+            len(row.trained.greedy or row.example.answer_ids),
+            [said.answers[each] for each in ("trained", file.quant) if each in said.answers],
+        )
+        for row, said in zip(rows, report.answers, strict=False)
+        if row.example.messages and "trained" in said.answers
+    ]
+    result.extend(_check_answers(ollama, name, asked[:ROWS] or _asked_afresh(config, file.quant, report)), path.name)
     if result.failures:
         result.fail(f"{name} was created, but does not behave as trained in Ollama:\n{result.failure_text()}")
     return result, name
@@ -78,18 +94,26 @@ def _check_prompts(ollama: Ollama, name: str, examples: Sequence[Example], bos: 
     return findings
 
 
-def _check_answers(ollama: Ollama, name: str, rows: Sequence[tuple[ReferenceRow, Answers]], quant: str) -> Findings:
-    findings = Findings()
-    known = [(row, said.answers) for row, said in rows if row.example.messages and "trained" in said.answers][:ROWS]
-    if not known:
-        findings.skip("Ollama answers", "the store has no greedy answers of the trained model for this release")
-        return findings
-    differing = []
-    for row, answers in progress.track(known, "asking Ollama", len(known)):
-        limit = len(row.trained.greedy or row.example.answer_ids)
-        message = ollama.answer(name, row.example.messages, row.example.tools, limit)["message"]
+def _asked_afresh(config: Config, quant: str, report: Outcome) -> list[Asked]:
+    """Without the run's store, the checked file answers the report's prompts in llama.cpp."""
+    target, found = Target.find(config, (), quant), []
+    with (
+        tempfile.TemporaryDirectory(prefix="tunecast-") as folder,
+        serve(target.runtime, target.file, Path(folder) / "log", target.context) as server,
+    ):
+        for row in progress.track(report.answers[:ROWS], "asking llama.cpp", len(report.answers[:ROWS])):
+            example = Example(messages=[{"role": "user", "content": row.prompt}], prompt="", prompt_ids=[])
+            reply = server.complete(server.tokenize(server.prompt(example.messages), as_prompt=True), FRESH_TOKENS)
+            found.append((example, FRESH_TOKENS, [reply["content"]]))
+    return found
+
+
+def _check_answers(ollama: Ollama, name: str, known: Sequence[Asked]) -> Findings:
+    findings, differing = Findings(), []
+    for example, limit, answers in progress.track(known, "asking Ollama", len(known)):
+        message = ollama.answer(name, example.messages, example.tools, limit)["message"]
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
-        accepted = [answers[each].strip() for each in ("trained", quant) if each in answers]
+        accepted = [answer.strip() for answer in answers]
         if calls:
             same = any(
                 all(called in text and all(map(text.__contains__, arguments)) for called, arguments in calls)

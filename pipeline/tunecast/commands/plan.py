@@ -1,15 +1,118 @@
-"""`tunecast plan`: which stages would run, and why. Nothing is run or downloaded."""
+"""`tunecast plan`: which stages would run and why, and what a training would take. Nothing is run or downloaded."""
 
+import contextlib
+import itertools
+import math
+import time
 from collections.abc import Sequence
 
+from tunecast import progress
+from tunecast.commands.export import open_config
 from tunecast.commands.run import execute
 from tunecast.config.load import ConfigSource
+from tunecast.config.schema import Config
+from tunecast.data.columns import BadRow
+from tunecast.data.encode import encode
+from tunecast.data.readers import files
+from tunecast.data.shapes import Columns, Conversation, Shapes
 from tunecast.engine.plan import Plan
 from tunecast.engine.run import Request
+from tunecast.errors import TunecastError
 from tunecast.results import Result
+from tunecast.sources import tables
+from tunecast.sources.sizes import size_of
+from tunecast.stages import resources
+from tunecast.stages.source import Source, find_models
+from tunecast.stages.tokenizer import ExportTokenizer
+from tunecast.stages.values import Sizes
+from tunecast.store.artifacts import Store
+from tunecast.store.content import UNKNOWN
+from tunecast.tokenizer.chat import Chat
 
 TOLD = {"ok", "error", "exit_status", "name", "model", "stages", "checks", "not_run", "warnings"}
+ROWS_ENCODED = 300
+UNROUNDED_SHARE = 0.15
+"""The embedding and the head, roughly, which stay in 16 bits."""
 
 
 def plan(source: ConfigSource, overrides: Sequence[str]) -> Result:
-    return Result(**execute(source, overrides, Request(), Plan).model_dump(include=TOLD))
+    result = Result(**execute(source, overrides, Request(), Plan).model_dump(include=TOLD))
+    if result.ok and any((stage.name, stage.status) == ("train", "pending") for stage in result.stages):
+        store = Store(read_only=True)
+        try:
+            result.estimate = _estimate(open_config(source, overrides, store)[0], store)
+        except TunecastError as error:
+            result.fail(str(error), error.exit_status)
+    return result
+
+
+def _estimate(config: Config, store: Store) -> dict[str, str]:
+    source, settings = find_models(config, store, fetch=False), config.train
+    here = source.model.weights(fetch=False).digest != UNKNOWN
+    size = size_of(str(source.model.folder)) if here else size_of(source.model.name, config.revision)
+    found, trained = dict.fromkeys(("rows", "tokens", "steps"), "known once the dataset is downloaded"), 0.0
+    if counted := _count(config, source, store):
+        rows, tokens, exact = counted
+        held = 0 if config.data.eval else round(rows * config.data.holdout)
+        batch, kept = settings.recipe().batch_size, max(1, rows - held)
+        steps = settings.max_steps or math.ceil((settings.epochs or 1) * math.ceil(kept / batch))
+        trained = steps * min(batch, kept) * tokens
+        found = {
+            "rows": f"{rows:,}"
+            + (", and those of data.eval" if config.data.eval else f", of which about {held:,} held out"),
+            "tokens": f"about {tokens:,.0f} a row{', by their characters' * (not exact)}; {trained:,.0f} in all steps",
+            "steps": f"about {steps:,} of {batch} rows, or {steps * min(batch, kept) / kept:.2g} epoch(s)",
+        }
+    gpus = resources.gpu_memory() if settings.device != "cpu" else []
+    found["device"] = f"a GPU with {progress.size(max(gpus))}" if gpus else "the CPU"
+    if size is None:
+        return found | dict.fromkeys(("download", "disk", "memory"), "unknown: the model's size cannot be had")
+    sizes = Sizes(parameters=size.parameters, unrounded=int(size.parameters * UNROUNDED_SHARE), largest=0)
+    need, have, where, _ = resources.memory(config, sizes, gpus)
+    found["download"] = "none" if here else f"{progress.size(size.bytes)} of weights"
+    found["disk"] = "; ".join(
+        f"about {progress.size(need)} of the {progress.size(free)} free at {folder}"
+        for folder, need, free in resources.disk(config, store, sizes, to_download=not here)
+    )
+    found["memory"] = (
+        f"{progress.size(need)} of {where} for the weights, and more for a batch; there is {progress.size(have)}"
+    )
+    if trained and not gpus:
+        minutes = 4 * size.parameters * trained / _products_a_second() / 60
+        found["time"] = f"roughly {max(1, round(minutes)):,} to {max(2, round(3 * minutes)):,} minutes of training"
+    return found
+
+
+def _count(config: Config, source: Source, store: Store) -> tuple[int, float, bool] | None:
+    """The rows, their mean length in tokens from the first few, and whether a tokenizer was at hand for that."""
+    found = tables.resolve(config.data.train, "train", store, fetch=False)
+    if any(each.file.digest == UNKNOWN for each in found):
+        return None
+    chat = ExportTokenizer.of(source, config).prepare()[0] if source.model.folder else None
+    shapes, lengths = Shapes(Columns.of(config.data)), []
+    rows = (cells for each in found for _, cells in files.read(each, shapes.fits))
+    opening = list(itertools.islice(rows, ROWS_ENCODED))
+    for cells in opening:
+        with contextlib.suppress(BadRow):
+            lengths.append(_tokens(chat, shapes.read(cells), config.train.max_length))
+    if not lengths and opening and isinstance(opening[0], dict) and not shapes.fits(opening[0]):
+        raise shapes.misfit(opening[0], found[0].label)
+    return len(opening) + sum(1 for _ in rows), sum(lengths) / max(1, len(lengths)), bool(chat)
+
+
+def _tokens(chat: Chat | None, row: Conversation | str, most: int) -> float:
+    if chat:
+        return sum(len(sample.ids) for sample in encode(chat, row, most).samples)
+    return len(row) / 4 if isinstance(row, str) else sum(len(str(each["content"])) / 4 + 6 for each in row.messages)
+
+
+def _products_a_second() -> float:
+    """Operations in float32 matrix products, which are most of a step on a CPU."""
+    import numpy
+
+    square, times = numpy.ones((768, 768), "float32"), []
+    for _ in range(5):
+        began = time.perf_counter()
+        square.dot(square.copy())
+        times.append(time.perf_counter() - began)
+    return 2 * 768**3 / min(times)

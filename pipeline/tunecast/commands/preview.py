@@ -24,7 +24,9 @@ def preview(source: ConfigSource, overrides: Sequence[str], shown: int | None) -
         raise InputError("There are no rows to show: set data.train.")
     files = tables.resolve(settings.train or settings.eval, "train", store, fetch=True)
     chat, _, _ = ExportTokenizer.of(find_models(config, store, fetch=True), config).prepare()
-    walk = Walk(chat, Columns.of(settings), config.train.max_length, settings.bad_rows == "stop")
+    walk = Walk(
+        chat, Columns.of(settings), config.train.max_length, settings.bad_rows == "stop", config.train.train_on_prompt
+    )
     result = Preview(name=config.name)
     held_out = (
         [row.prompt_hash for row in walk.rows(tables.resolve(settings.eval, "test", store, True))]

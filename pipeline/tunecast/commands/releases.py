@@ -15,9 +15,18 @@ def history(config: Config) -> list[dict[str, Any]]:
         bundle = store.find(release.bundle)
         report = files.read_json(bundle.path / "report.json") if bundle and not store.damage(bundle) else None
         figures = [
-            {key: file[key] for key in ("quant", "sha256", "kl", "exact_match")}
+            {key: file.get(key) for key in ("quant", "sha256", "kl", "exact_match", "metrics", "fidelity")}
             for file in (report or {}).get("files", ())
         ]
+        adapter = next((each for each in release.artifacts if each.startswith(("train/", "adapter/"))), None)
         described = {"number": number, "created": release.created, "output": release.output, "files": figures}
-        listed.append(described | {"kept": bool(report), "current": release == live})
+        listed.append(
+            described
+            | {
+                "tuning": (report or {}).get("tuning", "unmeasured"),
+                "adapter": adapter,
+                "kept": bool(report),
+                "current": release == live,
+            }
+        )
     return listed

@@ -72,10 +72,14 @@ def find_model(name: str) -> ModelSource:
     return models.find(str(local.absolute()) if local.exists() or not HUB_ID.fullmatch(name) else name, Store())
 
 
+def own_llamacpp() -> LlamaCppSettings:
+    own = os.environ.get("TUNECAST_LLAMACPP")
+    return LlamaCppSettings(folder=Path(own) if own else None)
+
+
 @contextlib.contextmanager
 def workbench() -> Iterator[tuple[Runtime, Path]]:
-    own = os.environ.get("TUNECAST_LLAMACPP")
-    tools = Tools(LlamaCppSettings(folder=Path(own) if own else None))
+    tools = Tools(own_llamacpp())
     tools.install(converter=False)
     with tempfile.TemporaryDirectory(prefix="tunecast-") as folder:
         yield tools.for_checks(), Path(folder)

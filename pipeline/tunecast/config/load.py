@@ -13,24 +13,15 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from tunecast.config.schema import Config, Source
+from tunecast.config.foreign import ADVICE, OTHER_NAMES
+from tunecast.config.schema import METRICS, Config, Source
 from tunecast.errors import InputError
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_VALUES = 100_000
 FROM_ENVIRONMENT = "env:"
 """An override `env:NAME` stands for the `key=value` in that variable, which keeps a secret out of Prefect's records."""
-OTHER_NAMES = {"r": "rank", "lora_alpha": "alpha", "num_train_epochs": "epochs"}
-SET_ELSEWHERE = {
-    **dict.fromkeys(("bf16", "fp16", "dtype"), "train.precision"),
-    **dict.fromkeys(("load_in_4bit", "qlora"), "train.base"),
-    "per_device_train_batch_size": "train.batch_size",
-    "lr": "train.learning_rate",
-    "output_dir": "output",
-    "base_model": "model",
-    "sequence_len": "train.max_length",
-}
-"""Other tools' settings, and ours for the same thing."""
+LEAST_LIKENESS = 0.75
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 DATA_SUFFIX = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|xlsx?|txt|md|gz|bz2|xz|zip|zst)$", re.IGNORECASE)
 
@@ -170,7 +161,21 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     def script(text: Any) -> Any:
         return local(text) if ".py:" in str(text) else text
 
+    def metrics(listed: Any) -> Any:
+        names = [each.strip() for each in listed.split(",")] if isinstance(listed, str) else listed
+        return (
+            [
+                {"name": name, "path": local(name.rpartition(":")[0])}
+                if re.fullmatch(r".+\.py:\w+", str(name))
+                else name
+                for name in names
+            ]
+            if isinstance(names, list)
+            else listed
+        )
+
     rules = {
+        "metrics": metrics,
         **dict.fromkeys(["model", "adapter", "merge.original", "data.train", "data.eval"], local_or_remote),
         "tokenizer.chat_template": local_or_remote,
         **dict.fromkeys(["output", "export.chat_template", "gate.against", "llamacpp.folder"], local),
@@ -201,7 +206,7 @@ def _missing(settings: dict[str, Any]) -> list[str]:
 def _explain(problem: Mapping[str, Any]) -> str:
     path = [str(part) for part in problem["loc"] if isinstance(part, str)]
     if problem["type"] == "extra_forbidden":
-        return f"{'.'.join(path)} is not a setting. Did you mean {SET_ELSEWHERE.get(path[-1]) or _nearest(path)}?"
+        return f"{'.'.join(path)} is not a setting. {ADVICE.get(path[-1]) or _suggestion(path)}"
     while len(path) > 1 and _type_at(path) is None:
         path.pop()
     key = ".".join(path)
@@ -210,8 +215,16 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "model_type":
         return f"{key} is a section: it holds settings such as {_nearest([*path, ''])}, not {problem['input']!r:.80}"
     if key == "gate.metric":
-        return f"{key} is {problem['input']!r:.80}, but should be loss, exact_match, tool_call or FILE.py:FUNCTION"
+        return f"{key} is {problem['input']!r:.80}, but should be one of {', '.join(METRICS)}, or FILE.py:FUNCTION"
     return f"{key} is {problem['input']!r:.80}, but {problem['msg'].replace('Input should', 'should')}"
+
+
+def _suggestion(path: list[str]) -> str:
+    nearest = _nearest(path)
+    typed, leaf = path[-1].lower(), nearest.rpartition(".")[2]
+    if difflib.SequenceMatcher(None, typed, leaf).ratio() >= LEAST_LIKENESS:
+        return f"Did you mean {nearest}?"
+    return "It is not supported. docs/config.md lists the settings."
 
 
 def _nearest(path: list[str]) -> str:

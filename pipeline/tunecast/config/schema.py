@@ -21,6 +21,7 @@ from pydantic import (
 from tunecast.config.quants import ALIASES, AUTO, QUANTS
 
 MAX_SAMPLES = 2500
+METRICS = ("exact_match", "json", "json_fields", "tool_call", "chrf", "loss")
 
 
 def _as_list(value: Any) -> Any:
@@ -54,6 +55,16 @@ def _switch(value: Any) -> Any:
     return value
 
 
+def _optimizer(name: Any) -> Any:
+    """The default has no name, so that it is in no key."""
+    return (
+        None
+        if name in ("adamw", "adamw_torch", "adamw_torch_fused")
+        else {"adamw_bnb_8bit": "adamw_8bit"}.get(name, name)
+    )
+
+
+Optimizer = Literal["adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "adafactor", "sgd"]
 Count = Annotated[int, Field(gt=0)]
 Amount = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -126,6 +137,9 @@ class Recipe(Section):
     use_rslora: bool = False
     use_dora: bool = False
     modules_to_save: Words = []
+    optimizer: Annotated[Optimizer | None, BeforeValidator(_optimizer)] = None
+    neftune_noise_alpha: Annotated[float, Field(ge=0)] | None = None
+    keep_best: bool = False
 
 
 class Machine(Section):
@@ -145,6 +159,7 @@ class Machine(Section):
 
 class TrainSettings(Recipe, Machine):
     max_length: Annotated[int, Field(ge=8)] = 2048
+    train_on_prompt: bool = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -154,6 +169,10 @@ class TrainSettings(Recipe, Machine):
             raise ValueError("train.node_rank must be below train.nodes")
         if self.fsdp and self.processes * self.nodes == 1:
             raise ValueError("train.fsdp shards a model over several GPUs: set train.processes to their number")
+        if self.keep_best and (self.eval_steps == 0 or self.fsdp):
+            raise ValueError(
+                "train.keep_best cannot go with train.eval_steps=0, which leaves nothing to go by, or fsdp"
+            )
         return self
 
     def recipe(self) -> Recipe:
@@ -166,6 +185,7 @@ class TrainSettings(Recipe, Machine):
                 "epochs": None if self.max_steps else self.epochs or 1,
                 "warmup_ratio": self.warmup_ratio if self.warmup_steps is None else 0,
                 "double_quant": self.double_quant and self.base == "nf4",
+                "neftune_noise_alpha": self.neftune_noise_alpha or None,
                 "target_modules": sorted(set(self.target_modules)),
                 "modules_to_save": sorted(set(self.modules_to_save)),
             }
@@ -225,10 +245,26 @@ class VerifySettings(Section):
     max_kl: Amount | None = None
     accept_token_differences: bool = False
     reference_minutes: Amount = 20
+    original_minutes: Annotated[float, Field(ge=0)] = 20
+    require: Annotated[list[Literal["helped", "close", "same"]], BeforeValidator(_as_words)] = []
+
+
+class MetricSetting(Section):
+    name: str
+    """As the config gives it."""
+    path: str | None = None
+    """The file of a user's function."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if isinstance(value, str) and value not in METRICS:
+            raise ValueError(f"{value} is not a metric. Name some of {', '.join(METRICS)}, or FILE.py:FUNCTION")
+        return {"name": value} if isinstance(value, str) else value
 
 
 class GateSettings(Section):
-    metric: Annotated[str, Field(pattern=r"^(loss|exact_match|tool_call|.+\.py:\w+)$")] = "loss"
+    metric: Annotated[str, Field(pattern=rf"^({'|'.join(METRICS)}|.+\.py:\w+)$")] = "loss"
     max_drop: Annotated[float, Field(ge=0)] = 0.02
     against: str | None = None
 
@@ -251,6 +287,7 @@ class Config(Section):
     tokenizer: TokenizerSettings = TokenizerSettings()
     merge: MergeSettings = MergeSettings()
     export: ExportSettings = ExportSettings()
+    metrics: Annotated[list[MetricSetting], BeforeValidator(_as_words)] = []
     verify: VerifySettings = VerifySettings()
     gate: GateSettings | None = None
     llamacpp: LlamaCppSettings = LlamaCppSettings()

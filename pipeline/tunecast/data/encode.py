@@ -1,6 +1,9 @@
 """Turns one row into samples: token ids, each marked as trained or not."""
 
+import itertools
+import json
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -26,6 +29,10 @@ class Example(BaseModel):
     """Without its terminator."""
     answer_ids: list[int] = []
     calls: list[dict[str, Any]] = []
+
+    @property
+    def asked(self) -> str:
+        return str(self.messages[-1]["content"] if self.messages else self.prompt)[-600:]
 
 
 @dataclass
@@ -101,3 +108,12 @@ def _raw(chat: Chat, text: str, max_length: int) -> Encoded:
     cut = max(1, min(RAW_PROMPT_TOKENS, len(samples[0].ids) // 2))
     example = {"prompt": chat.decode(ids[:cut]), "prompt_ids": ids[:cut], "answer_ids": samples[0].ids[cut:]}
     return Encoded(samples, example, {ids[-1]}, text)
+
+
+def read_examples(path: Path, count: int | None = None) -> list[Example]:
+    return [Example(**entry) for entry in read_lines(path, count)]
+
+
+def read_lines(path: Path, count: int | None = None) -> list[Any]:
+    with path.open(encoding="utf-8") as file:
+        return [json.loads(line) for line in itertools.islice(file, count)]

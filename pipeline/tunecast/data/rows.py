@@ -34,7 +34,10 @@ class Row:
 
 
 class Walk:
-    def __init__(self, chat: Chat, columns: Columns, max_length: int, strict: bool = False) -> None:
+    def __init__(
+        self, chat: Chat, columns: Columns, max_length: int, strict: bool = False, all_trained: bool = False
+    ) -> None:
+        self.all_trained = all_trained
         self.chat, self.shapes, self.max_length, self.strict = chat, Shapes(columns), max_length, strict
         self.dropped: list[DroppedRow] = []
         self.dropped_count = 0
@@ -59,6 +62,9 @@ class Walk:
                     continue
                 except InputError as error:
                     raise InputError(f"{source.label}: {error}") from error
+                for sample in encoded.samples if self.all_trained and not isinstance(shaped, str) else ():
+                    sample.trained[1:] = [True] * (len(sample.ids) - 1)
+                    sample.spans = [(len(self.chat.decode(sample.ids[:1])), len(sample.text))]
                 self._inspect(shaped, encoded, f"{source.label} line {line}")
                 if (kept := kept + 1) % 500 == 0:
                     progress.update("reading rows", kept, None)

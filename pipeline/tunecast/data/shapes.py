@@ -114,7 +114,17 @@ class Shapes:
         if messages[0]["role"] == "assistant":
             raise BadRow("it starts with an answer, so there is no prompt")
         _link_calls(messages)
-        return Conversation(messages, [_tool(tool) for tool in _structure(tools, "tools")] if tools else [])
+        return Conversation(messages, read_tools(tools) if tools else [])
+
+
+def read_tools(tools: Any) -> list[Message]:
+    return [_tool(tool) for tool in _structure(tools, "tools")]
+
+
+def left_open(value: Any, column: str, answer: str) -> list[Any]:
+    """A row's turns, with `answer` after them unless they end in one."""
+    turns = _structure(value, column)
+    return turns + [_turn("assistant", answer)] * (not turns or _message(turns[-1])["role"] != "assistant")
 
 
 def as_object(row: Any) -> Any:

@@ -17,7 +17,7 @@ from tunecast.errors import InputError, StageError, TunecastError
 from tunecast.llamacpp.tools import Tools
 from tunecast.outcome import StageResult
 from tunecast.results import Result
-from tunecast.store import files
+from tunecast.store import files, records
 from tunecast.store.artifacts import Artifact, Manifest, Store
 from tunecast.store.content import contents
 
@@ -98,10 +98,13 @@ class Run:
                     return pipeline(self)
                 self.result.checks, self.result.not_run, self.result.files = [], [], []
 
-    def enter(self, step: StageResult) -> None:
+    def enter(self, step: StageResult, trails: bool) -> None:
         self.step = step
         self._order += [step.name] * (step.name not in ("", *self._order))
-        self.finished |= step.name in self._beyond
+        self.finished |= not (trails or self.reaches(step.name))
+
+    def reaches(self, name: str) -> bool:
+        return name not in self._beyond
 
     def obtain(self, stage: Stage[F], name: str | None = None) -> Made[F]:
         """It is reported as part of the step at hand, unless `name` says otherwise."""
@@ -181,7 +184,14 @@ class Run:
             return None, "its scratch files are gone, and a later stage needs them" if stage.scratch else damage
         if found:
             return found, ""
-        return None, reasons.reason(stage.inputs, reasons.nearest(stage.inputs, self.store.all(stage.kind)))
+        return None, reasons.reason(stage.inputs, reasons.nearest(stage.inputs, self._of_this_job(stage.kind)))
+
+    def _of_this_job(self, kind: str) -> list[Artifact]:
+        """What earlier runs under the same name made. A difference from another job's would explain nothing."""
+        ours = {each for release in records.releases(self.store, self.config.name) for each in release.artifacts}
+        named = (record for record in records.runs(self.store) if record.name == self.config.name)
+        ours |= {each for record in named for each in record.artifacts.values()}
+        return [each for each in self.store.all(kind) if each.manifest.id in ours]
 
     def _warn(self, stage: Stage[Any], made: Made[Facts]) -> None:
         for warning in made.facts.warnings:

@@ -77,7 +77,10 @@ class Stage(Generic[F]):
 
 def replaceable_kinds() -> set[str]:
     """Any other kind is precious, or is one that this code does not know and must leave alone."""
-    return {stage.kind for stage in Stage.__subclasses__() if stage.keep is not Keep.PRECIOUS}
+    found = Stage.__subclasses__()
+    for stage in found:
+        found += stage.__subclasses__()
+    return {stage.kind for stage in found if stage.keep is not Keep.PRECIOUS}
 
 
 def version(library: str) -> str:

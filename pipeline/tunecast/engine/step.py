@@ -19,12 +19,17 @@ Step = Callable[Concatenate[Run, P], R]
 
 
 def step(
-    name: str = "", *, when: Callable[[Config], object] = lambda config: True, per_file: bool = False
+    name: str = "",
+    *,
+    when: Callable[[Config], object] = lambda config: True,
+    per_file: bool = False,
+    trails: bool = False,
 ) -> Callable[[Step[P, R]], Step[P, R]]:
     """`name` is what reports, Prefect, `until` and `redo` call it. A step with no name is not reported.
 
     A step `per_file` takes the file first, and is reported with that file's type. Where `when` says that a step does
-    not apply, it gives that file back, and any other step gives None.
+    not apply, it gives that file back, and any other step gives None. One that `trails` is taken whenever the step
+    before it is, whatever `until` says.
     """
 
     def decorate(function: Step[P, R]) -> Step[P, R]:
@@ -32,7 +37,7 @@ def step(
         def take(run: Run, /, *values: Any, **named: Any) -> Any:
             quant = getattr(values[0], "quant", None) if values else None
             entry = StageResult(name=name, quant=quant if per_file else None, status="pending", reason="not reached")
-            run.enter(entry)
+            run.enter(entry, trails)
             if not when(run.config):
                 return values[0] if per_file else None
             try:

@@ -46,7 +46,8 @@ class Server:
             with connection.getresponse() as response:
                 if response.status != 200:
                     said = json.loads(response.read()).get("error", {}).get("message", response.reason)
-                    raise Refused(f"llama-server refused {path}: {' '.join(said.split())[-300:]}")
+                    said = re.sub(r"^(.{100}).{4,}(.{200})$", r"\1 … \2", " ".join(said.split()))
+                    raise Refused(f"llama-server refused {path}: {said}")
                 yield response
 
     def ask(self, path: str, body: Any = None) -> Any:

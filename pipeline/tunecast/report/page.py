@@ -8,15 +8,22 @@ from typing import Any
 import jinja2
 
 from tunecast import progress
-from tunecast.outcome import Answers, Outcome, Rows
-from tunecast.report import plots, text
+from tunecast.outcome import Outcome, Rows
+from tunecast.report import plots, text, verdict
 
 ANSWERS_SHOWN = 8
 
 
 class Html(str):
+    """HTML as a value and in a notebook, and a table when it is printed."""
+
+    plain: str
+
+    def __str__(self) -> str:
+        return self.plain
+
     def _repr_html_(self) -> str:
-        return str(self)
+        return self[:]
 
 
 @functools.cache
@@ -24,7 +31,7 @@ def _views() -> Any:
     loader = jinja2.PackageLoader("tunecast.report", ".")
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     pages.filters |= {"size": progress.size, "printable": text.printable}
-    pages.globals |= {"plots": plots, "text": text}
+    pages.globals |= {"plots": plots, "text": text, "verdict": verdict}
     return pages.get_template("views.html.jinja").module
 
 
@@ -42,18 +49,8 @@ def fragment(result: Outcome) -> str:
     for each in result.candidates:
         if (each.quant, each.imatrix) not in published:
             points.append((each.quant + " + imatrix" * each.imatrix, each.bytes / 1e6, each.kl or 0, False))
-    answered = sorted((row for row in result.answers if "trained" in row.answers), key=_dullness)
-    return _views().report(result, points, answered[:ANSWERS_SHOWN], sum(not _dullness(row)[0] for row in answered))
-
-
-def _dullness(row: Answers) -> tuple[bool, bool, bool]:
-    """First the rows where a file and the trained model disagree, then those that show the base too."""
-    tuned = {answer.strip() for name, answer in row.answers.items() if name != "base"}
-    return (
-        len(tuned) == 1,
-        "base" not in row.answers,
-        row.answers["trained"].strip() == (row.expected or "").strip(),
-    )
+    answered = text.by_interest(result.answers)
+    return _views().report(result, points, answered[:ANSWERS_SHOWN], sum(map(text.disagree, answered)))
 
 
 def preview(result: Rows) -> str:
@@ -65,4 +62,6 @@ def comparison(results: Mapping[str, Outcome]) -> Html:
         plots.curves({name: getattr(result, kind) for name, result in results.items()})
         for kind in ("loss", "eval_loss")
     ]
-    return Html(_views().comparison(results, curves))
+    page = Html(_views().comparison(rows := text.comparison_rows(results), curves))
+    page.plain = text.table(rows)
+    return page

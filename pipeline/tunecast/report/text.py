@@ -1,12 +1,25 @@
 """Results as text for a terminal."""
 
 import re
-from collections.abc import Sequence
+import shutil
+import sys
+import textwrap
+from collections.abc import Mapping, Sequence
 
 from tunecast import progress
-from tunecast.outcome import Figures, Outcome, Rows
+from tunecast.outcome import Answers, Figures, Outcome, Rows
+from tunecast.report import verdict
 
-MODEL_NAMES = {"base": "untuned base", "trained": "as trained", "merged": "merged onto original"}
+MODEL_NAMES = {
+    "original": "original",
+    "base": "base, adapter off",
+    "trained": "as trained",
+    "merged": "merged onto original",
+}
+LEGEND = (
+    "Loss is on the held-out answers. KL is how far a model's probabilities are from the trained model's, and general "
+    "KL from the original's on prompts outside the task. Lower is better, and a KL of 0 means equal."
+)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -22,19 +35,63 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     )
 
 
-def figure_cells(figures: Figures) -> list[str]:
-    forms = ((figures.kl, ".4f"), (figures.top1, ".1%"), (figures.exact_match, ".1%"))
-    return ["-" if value is None else format(value, form) for value, form in forms]
-
-
 def figure_rows(result: Outcome) -> list[list[str]]:
-    rows = [["Model", "Size", "Bits/weight", "KL", "Same top token", "Exact match"]]
-    rows += [[MODEL_NAMES[name], "", "", *figure_cells(figures)] for name, figures in result.models.items()]
+    """A column that no model has a figure for is left out."""
+    named: list[tuple[list[str], Figures]] = [
+        ([MODEL_NAMES[name], "", ""], each) for name, each in result.models.items()
+    ]
     for file in result.files:
         name = file.path.name if file.path.name != "model.gguf" else file.quant
-        bits = f"{file.bits_per_weight:.2f}" if file.bits_per_weight else ""
-        rows.append([name, progress.size(file.bytes), bits, *figure_cells(file)])
-    return rows
+        named.append(
+            ([name, progress.size(file.bytes), f"{file.bits_per_weight or 0:.2f}" * bool(file.bits_per_weight)], file)
+        )
+    metrics = [name for name in {name: 0 for _, each in named for name in each.metrics} if name != "loss"]
+    rows = [
+        [
+            "Model",
+            "Size",
+            "Bits/weight",
+            *(verdict.title(name) for name in metrics),
+            "Loss",
+            "KL",
+            "Same top token",
+            "General KL",
+        ]
+    ]
+    for cells, each in named:
+        cells += [verdict.value(name, each.metrics[name]) if name in each.metrics else "-" for name in metrics]
+        forms = ((each.loss, ".3f"), (each.kl, ".4f"), (each.top1, ".1%"), (each.general_kl, ".3f"))
+        rows.append(cells + ["-" if value is None else format(value, form) for value, form in forms])
+    filled = [at for at in range(len(rows[0])) if any(row[at].strip("-") for row in rows[1:])]
+    return [[row[at] for at in filled] for row in rows]
+
+
+def verdict_lines(result: Outcome) -> str:
+    width = min(120, shutil.get_terminal_size().columns) if sys.stdout.isatty() else 10**6
+    lines = []
+    for each in verdict.statements(result):
+        lines += textwrap.wrap(each.text, width, subsequent_indent="  ")
+        for advice in each.advice:
+            lines += textwrap.wrap(advice, width, initial_indent="  - ", subsequent_indent="    ")
+    return "\n".join(lines)
+
+
+def by_interest(answers: Sequence[Answers]) -> list[Answers]:
+    """First the rows where a file and the trained model disagree, then those that tuning changed or gets wrong."""
+
+    def dullness(row: Answers) -> tuple[bool, bool, bool]:
+        trained = row.answers["trained"].strip()
+        return (
+            not disagree(row),
+            row.answers.get("original", trained).strip() == trained,
+            trained == (row.expected or "").strip(),
+        )
+
+    return sorted((row for row in answers if "trained" in row.answers), key=dullness)
+
+
+def disagree(row: Answers) -> bool:
+    return len({answer.strip() for name, answer in row.answers.items() if name not in ("original", "base")}) > 1
 
 
 def stages(result: Outcome) -> str:
@@ -53,20 +110,25 @@ def checks(result: Outcome) -> str:
     return table(rows + [["not run", each.name, each.detail] for each in result.not_run])
 
 
-def example(result: Outcome) -> list[str]:
-    """One held-out row, with what the base and the last file say to it."""
-    quant = result.whole_files[0].quant
-    row = next((each for each in result.answers if {"base", quant} <= each.answers.keys()), None)
-    if row is None:
-        return []
-    said = {"Prompt": row.prompt, "untuned base": row.answers["base"], quant: row.answers[quant]}
-    return [table([[name, " ".join(text.split())[:100]] for name, text in said.items()])]
+def example(row: Answers) -> str:
+    said = {"Prompt": row.prompt, "expected": row.expected}
+    said |= {MODEL_NAMES.get(name, name): row.answers[name] for name in in_order(row)}
+    return table([[name, " ".join(text.split())[:100]] for name, text in said.items() if text is not None])
+
+
+def in_order(row: Answers) -> list[str]:
+    """The base that training saw is shown only where the original is not."""
+    first = "original" if "original" in row.answers else "base"
+    return [first] * (first in row.answers) + [name for name in row.answers if name not in ("original", "base")]
 
 
 def summary(result: Outcome) -> str:
-    parts = [stages(result) if result.stages else checks(result)] if result.stages or result.checks else []
-    if any(file.kl is not None for file in result.files):
-        parts += [table(figure_rows(result)), *example(result)]
+    parts = [verdict_lines(result)]
+    if result.models or any(file.kl is not None for file in result.files):
+        parts.append(table(figure_rows(result)) + f"\n{LEGEND}" * bool(result.stages))
+        parts += map(example, by_interest(result.answers)[:1] if result.stages else result.answers[:3])
+    parts += [table([[name.capitalize(), said] for name, said in result.estimate.items()])] if result.estimate else []
+    parts += [stages(result) if result.stages else checks(result)] if result.stages or result.checks else []
     notes = [f"Warning: {warning}" for warning in result.warnings]
     notes += [f"Not run: {each.name} on {each.file}: {each.detail}." for each in result.not_run if result.stages]
     notes += [
@@ -76,8 +138,8 @@ def summary(result: Outcome) -> str:
     ]
     parts += ["\n".join(notes)] * bool(notes)
     if result.ok and result.output:
-        parts.append(f"All {len(result.checks)} checks passed. The files are in {result.output}")
-    return printable("\n\n".join(parts + [f"Report: {result.report}"] * bool(result.report)))
+        parts.append(f"The files are in {result.output}")
+    return printable("\n\n".join(filter(None, parts + [f"Report: {result.report}"] * bool(result.report))))
 
 
 def histogram(lengths: dict[int, int], bins: int = 8) -> list[tuple[str, int]]:
@@ -106,3 +168,13 @@ def preview(result: Rows) -> str:
     notes = [f"Left out: {each.reason}" for each in result.dropped]
     notes += [f"Warning: {warning.splitlines()[0].rstrip(':')}" for warning in result.warnings]
     return printable("\n\n".join(parts + ["\n".join(notes)] * bool(notes)))
+
+
+def comparison_rows(results: Mapping[str, Outcome]) -> list[list[str]]:
+    trained = {name: result.models.get("trained", Figures()) for name, result in results.items()}
+    metrics = [name for name in {name: 0 for each in trained.values() for name in each.metrics} if name != "loss"]
+    rows = [["Run", "Tuning", "Held-out loss", *map(verdict.title, metrics)]]
+    for name, each in trained.items():
+        scored = [verdict.value(metric, each.metrics[metric]) if metric in each.metrics else "-" for metric in metrics]
+        rows.append([name, results[name].tuning, "-" if each.loss is None else f"{each.loss:.4f}", *scored])
+    return rows

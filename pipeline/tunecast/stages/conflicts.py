@@ -6,6 +6,7 @@ from tunecast.engine.step import step
 from tunecast.errors import InputError
 from tunecast.stages import gate
 from tunecast.stages.lora import NOT_PLAIN
+from tunecast.stages.original import named_metrics
 from tunecast.tokenizer.template_edits import read_template
 
 
@@ -26,5 +27,8 @@ def refuse_conflicts(run: Run) -> None:
     if blocker := next((path for path in (config.output, *config.output.parents) if path.is_file()), None):
         raise InputError(f"output is {config.output}, but {blocker} is a file. Name a folder.")
     read_template(settings.chat_template, "export.chat_template")
+    for metric in named_metrics(config):
+        if metric.script:
+            metric.load()
     if config.gate:
         gate.metric(config)

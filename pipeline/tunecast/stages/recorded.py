@@ -31,6 +31,7 @@ def settings(config: Config) -> str:
     data = config.data
     sources = [[Path(each.path.partition("?")[0]).name, each.config, each.split, each.sheet] for each in data.train]
     columns = [data.system, data.prompt, data.response, data.text, bool(data.eval) or data.holdout]
+    columns += ["on prompt"] * config.train.train_on_prompt
     template = read_template(config.tokenizer.chat_template, "tokenizer.chat_template")
     tokenizer = config.tokenizer.model_copy(update={"chat_template": template})
     return digest([sources, columns, config.train.max_length, describe(config.train.recipe()), describe(tokenizer)])

@@ -14,7 +14,8 @@ from tunecast.stages.values import Sizes
 from tunecast.store.artifacts import Store
 
 
-def check_disk(config: Config, store: Store, sizes: Sizes, to_download: bool) -> None:
+def disk(config: Config, store: Store, sizes: Sizes, to_download: bool) -> list[tuple[Path, float, int]]:
+    """For each disk: a folder on it, the bytes needed there, and those that are free."""
     half = 2 * sizes.parameters
     quants = sum(
         sizes.parameters * (8.5 if quant == AUTO else QUANTS[quant].bits) / 8 for quant in config.export.quants
@@ -31,8 +32,12 @@ def check_disk(config: Config, store: Store, sizes: Sizes, to_download: bool) ->
         existing = next(path for path in (folder, *folder.parents) if path.exists())
         first, total = disks.get(existing.stat().st_dev, (existing, 0))
         disks[existing.stat().st_dev] = first, total + need
-    for folder, need in disks.values():
-        if need > (free := shutil.disk_usage(folder).free):
+    return [(folder, need, shutil.disk_usage(folder).free) for folder, need in disks.values()]
+
+
+def check_disk(config: Config, store: Store, sizes: Sizes, to_download: bool) -> None:
+    for folder, need, free in disk(config, store, sizes, to_download):
+        if need > free:
             raise InputError(
                 f"The job needs about {progress.size(need)} on the disk that holds {folder}, which has "
                 f"{progress.size(free)} free. Free some with `tunecast cache gc`, set export.free_scratch=true, or "
@@ -40,12 +45,12 @@ def check_disk(config: Config, store: Store, sizes: Sizes, to_download: bool) ->
             )
 
 
-def check_memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None = None) -> None:
-    """The weights alone must fit. `gpus` is each card's memory in bytes."""
+def memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None) -> tuple[float, int, str, str]:
+    """What the weights need, what there is, its name, and what to do if that is too little."""
     import psutil
 
     settings, parameters = config.train, sizes.parameters
-    gpus = (_gpu_memory() if gpus is None else gpus) if settings.device != "cpu" else []
+    gpus = (gpu_memory() if gpus is None else gpus) if settings.device != "cpu" else []
     if gpus:
         packed = parameters - sizes.unrounded if settings.base == "nf4" else 0
         shards = settings.processes * settings.nodes if settings.fsdp else 1
@@ -56,13 +61,19 @@ def check_memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None = None
         need = parameters * (4 if settings.precision in ("auto", "fp32") else 2) * settings.processes
         have, where = psutil.virtual_memory().total, "memory"
         fix = "No GPU is in use. Connect one, or choose a smaller model."
+    return need, have, where, fix
+
+
+def check_memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None = None) -> None:
+    """The weights alone must fit. `gpus` is each card's memory in bytes."""
+    need, have, where, fix = memory(config, sizes, gpus)
     if need > have:
         raise InputError(
             f"The weights alone need {progress.size(need)} of {where}, and there is {progress.size(have)}. {fix}"
         )
 
 
-def _gpu_memory() -> list[int]:
+def gpu_memory() -> list[int]:
     if not toolchain.has_nvidia():
         return []
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]

@@ -21,7 +21,7 @@ class RunRecord(BaseModel):
     dataset: list[str]
     """The hashes of the dataset's files."""
     artifacts: dict[str, str]
-    """Artifact ids by role: tokenizer, data, adapter and reference."""
+    """Artifact ids by role: tokenizer, data, adapter, reference, original and tuning."""
     created: str = Field(default_factory=_now)
 
 
@@ -35,9 +35,11 @@ class Release(BaseModel):
     created: str = Field(default_factory=_now)
 
 
-def save_run(store: Store, record: RunRecord) -> None:
+def save_run(store: Store, record: RunRecord, more: dict[str, str] | None = None) -> None:
+    """An artifact that an earlier run recorded stays until another takes its role."""
     name = f"runs/{digest([record.name, record.settings, record.dataset, record.artifacts['adapter']])}.json"
-    store.write_note(name, record.model_dump())
+    artifacts = (store.read_note(name) or {}).get("artifacts", {}) | record.artifacts | (more or {})
+    store.write_note(name, record.model_dump() | {"artifacts": artifacts})
 
 
 def runs(store: Store) -> list[RunRecord]:

@@ -2,17 +2,14 @@
 
 import collections
 import heapq
-import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import Field
 
 from tunecast.config.schema import MAX_SAMPLES
 from tunecast.data import packed
-from tunecast.data.encode import Example
 from tunecast.data.rows import Row, Walk
 from tunecast.data.shapes import Columns
 from tunecast.engine.run import Run
@@ -31,6 +28,8 @@ from tunecast.tokenizer.chat import Chat
 HELD_OUT_KEPT = 2 * MAX_SAMPLES
 TEXTS_KEPT = 20_000
 STAND_INS = 64
+CURVE_ROWS = 64
+"""The rows that training takes its held-out loss on."""
 
 
 class DataFacts(Facts):
@@ -64,6 +63,7 @@ def prepare_data(run: Run, source: Source, tokenizer: Tokenizer) -> Data | None:
             holdout=None if source.eval else settings.holdout,
             max_length=run.config.train.max_length,
             strict=settings.bad_rows == "stop",
+            train_on_prompt=run.config.train.train_on_prompt,
         )
     )
 
@@ -103,10 +103,11 @@ class PrepareData(Stage[DataFacts]):
     holdout: float | None
     max_length: int
     strict: bool
+    train_on_prompt: bool = False
 
     def run(self, out: Path, log: Path) -> DataFacts:
         chat = Chat.load(self.tokenizer.path)
-        walk = Walk(chat, self.columns, self.max_length, self.strict)
+        walk = Walk(chat, self.columns, self.max_length, self.strict, self.train_on_prompt)
         held_out, stand_ins = Shuffled(HELD_OUT_KEPT), Shuffled(STAND_INS)
         stops: set[int] = set()
         for row in walk.rows(self.eval) if self.eval else ():
@@ -152,12 +153,3 @@ class PrepareData(Stage[DataFacts]):
             stops=sorted(stops),
             warnings=warnings,
         )
-
-
-def read_examples(path: Path, count: int | None = None) -> list[Example]:
-    return [Example(**entry) for entry in read_lines(path, count)]
-
-
-def read_lines(path: Path, count: int | None = None) -> list[Any]:
-    with path.open(encoding="utf-8") as file:
-        return [json.loads(line) for line in itertools.islice(file, count)]

@@ -7,12 +7,13 @@ from pathlib import Path
 from tunecast import processes
 from tunecast.config.quants import AUTO, QUANTS
 from tunecast.config.schema import Config
+from tunecast.data.encode import read_lines
 from tunecast.engine.run import Run
 from tunecast.engine.stage import Facts, Made, Stage
 from tunecast.engine.step import step
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.toolchain import Runtime
-from tunecast.stages.data import Data, read_lines
+from tunecast.stages.data import Data
 from tunecast.stages.values import File
 from tunecast.store.content import Content
 

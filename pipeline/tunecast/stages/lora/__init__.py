@@ -42,7 +42,7 @@ def export_lora(
     stage = Verify(plain.content, "F16", standard, run.tools.for_checks(), lora=file.content)
     measured = Measured.load(run.obtain(stage).path)
     findings = measured.verdict(limit(run, "F16"), "the adapter on the original weights")
-    checked = report(run, Checked(file, measured, findings))
+    checked = report(run, Checked(file, measured, findings, stage))
     stop_on_failure(run, [*others, checked], tuned, reference)
     return checked
 

@@ -17,6 +17,7 @@ from tunecast.sources.models import TRAINED_ON, read_settings
 from tunecast.stages.data import Data
 from tunecast.stages.merge import Merged
 from tunecast.stages.publish import card
+from tunecast.stages.publish.about import CONFIG, About, licence
 from tunecast.stages.values import Tuned
 from tunecast.stages.verify import Checked, file_name
 from tunecast.store import files, output, records
@@ -46,8 +47,9 @@ def publish(
         base={"base": tuned.base.form, "double_quant": tuned.base.double_quant},
         context=config.export.context_length,
         longest=data.facts.longest if data else 0,
-        verdict=f"#{digest([check.model_dump() for check in run.result.checks])}",
+        verdict=f"#{digest(run.result.model_dump(mode='json', include={'checks', 'verdict'}))}",
         result=run.result,
+        about=About.of(run, tuned, data),
     )
     bundle = run.obtain(stage)
 
@@ -85,6 +87,7 @@ class Bundle(Stage[BundleFacts]):
     longest: int
     verdict: str
     result: Result = unkeyed()
+    about: About | None = None
 
     def run(self, out: Path, log: Path) -> BundleFacts:
         by_name = {entry.name: entry.content.path for entry in self.entries}
@@ -100,7 +103,12 @@ class Bundle(Stage[BundleFacts]):
         if written.template:
             (out / "Modelfile").write_text(written.text(main.path.name), encoding="utf-8")
         result.warn(*written.warnings)
-        (out / "README.md").write_text(card.write(result, self.system, bool(written.template)), encoding="utf-8")
+        assert self.about
+        told = card.write(
+            result, self.system, bool(written.template), self.about, licence(self.model, self.about.revision)
+        )
+        (out / "README.md").write_text(told, encoding="utf-8")
+        (out / CONFIG).write_text(self.about.config, encoding="utf-8")
         page.write(result, out)
         listed = {}
         for entry in self.entries:

@@ -6,48 +6,49 @@ import shlex
 from pathlib import Path
 
 from tunecast.outcome import Outcome
-from tunecast.report import text
+from tunecast.report import text, verdict
+from tunecast.stages.publish.about import CONFIG, About
 
 
-def write(result: Outcome, system: str | None, with_modelfile: bool) -> str:
+def write(result: Outcome, system: str | None, with_modelfile: bool, about: About, licence: dict[str, str]) -> str:
     on_hub = bool(result.model) and not Path(result.model or "").is_absolute()
     base = result.model if on_hub else Path(result.model or "").name
     main = result.whole_files[0]
-    head, *rows = ([_escaped(cell) for cell in row] for row in text.figure_rows(result))
-    commands = [f"llama-server -m {shlex.quote('./' + main.path.name)} --jinja"]
+    file = shlex.quote("./" + main.path.name)
+    commands = [f"tunecast chat {file}", f"tunecast host {file}    # an OpenAI-compatible endpoint"]
+    commands += [f"llama-server -m {file} --jinja    # with llama.cpp installed; `tunecast doctor` shows Tunecast's"]
     commands += [f"ollama create {ollama_name(result.name or '')} -f Modelfile"] * with_modelfile
-    lines = [
-        "---",
-        *([f"base_model: {json.dumps(base)}", "base_model_relation: finetune"] if on_hub else []),
-        "pipeline_tag: text-generation",
-        "tags: [gguf, llama.cpp, lora, tunecast]",
-        "---",
+    head: dict[str, str] = licence | ({"base_model": base or "", "base_model_relation": "finetune"} if on_hub else {})
+    terms = f", {_escaped(licence.get('license_name') or licence['license'])}," if "license" in licence else ""
+    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in head.items())]
+    lines += ["pipeline_tag: text-generation", "tags: [gguf, llama.cpp, lora, tunecast]", "---", ""]
+    lines += [f"# {_escaped(result.name or '')}", ""]
+    for each in verdict.statements(result):
+        opening, colon, rest = _escaped(each.text).partition(": ")
+        lines += [f"- **{opening}**{colon}{rest}", *(f"  - {_escaped(advice)}" for advice in each.advice)]
+    lines += [
         "",
-        f"# {_escaped(result.name or '')}",
-        "",
-        (
-            f"A LoRA fine-tune of {_escaped(base or '')}, exported and checked by Tunecast. "
-            "The base model's licence applies."
-        ),
-        "",
-        *(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)),
-        "",
-        (
-            f"Measured in llama.cpp on {main.rows} held-out rows. KL divergence, "
-            "in nats, and the top token are against the"
-        ),
-        (
-            f"model as trained. All {len(result.checks)} checks of vocabulary, token ids, "
-            "prompts, stop tokens and probabilities passed."
-        ),
-        "",
-        "## Use",
-        "",
-        _fenced("\n".join(commands)),
+        f"A fine-tune of {_escaped(base or '')}, exported by Tunecast. The base model's licence{terms} applies.",
     ]
+    lines += ["", *_table(text.figure_rows(result)), ""]
+    lines += [f"On {main.rows} rows. Files are measured in llama.cpp, and the others in PyTorch. {text.LEGEND}"]
+    lines += ["", "## Use", "", _fenced("\n".join(commands))]
     if system:
         lines += ["", "The file's template uses this system prompt unless you give another:", "", _fenced(system)]
-    return "\n".join(lines) + "\n"
+    if about.prompt:
+        lines += [
+            "",
+            "Write each message as in training, with your own text for what is in braces:",
+            "",
+            _fenced(about.prompt),
+        ]
+    lines += ["", "## Training", "", *_table([["Setting", "Value"], *map(list, about.training.items())])]
+    return "\n".join([*lines, "", f"`{CONFIG}` has every setting.", ""])
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    head, *body = ([_escaped(" ".join(cell.split())) for cell in row] for row in rows)
+    return [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body)]
 
 
 def ollama_name(name: str) -> str:

@@ -11,16 +11,17 @@ from tunecast.checks import scores, token_ids
 from tunecast.checks.record import Reference
 from tunecast.checks.scores import RowScore
 from tunecast.config.quants import AUTO
-from tunecast.data.encode import Example
+from tunecast.data.encode import Example, read_examples
 from tunecast.engine import reasons
 from tunecast.engine.run import Run
 from tunecast.engine.stage import Facts, Made, Stage
 from tunecast.engine.step import step
 from tunecast.model.base import Base
-from tunecast.outcome import Answers, Outcome
-from tunecast.stages.data import Data, read_examples
+from tunecast.outcome import Answers
+from tunecast.stages.data import Data
 from tunecast.stages.values import Sizes, Tuned
 from tunecast.store import files, records
+from tunecast.store.artifacts import Artifact
 from tunecast.store.content import Content, unkeyed
 from tunecast.tokenizer.chat import Chat
 
@@ -48,7 +49,7 @@ class Summary(BaseModel):
     drift: list[RowScore] = []
 
     @classmethod
-    def of(cls, reference: Made[Facts]) -> "Summary":
+    def of(cls, reference: Artifact) -> "Summary":
         return cls.model_validate_json((reference.path / "summary.json").read_bytes())
 
 
@@ -92,8 +93,12 @@ def record_reference(run: Run, tuned: Tuned, data: Data | None) -> Recorded:
     made = _obtain(run, stage)
     rows = made.facts.recorded_rows
     if tuned.record:
-        artifacts = tuned.record.artifacts | {"reference": made.manifest.id}
-        records.save_run(run.store, tuned.record.model_copy(update={"artifacts": artifacts}))
+        records.save_run(run.store, tuned.record, {"reference": made.manifest.id})
+    if data and (settings.samples or 0) > data.facts.examples:
+        run.result.warn(
+            f"verify.samples is {settings.samples}, but only {data.facts.examples} rows are held out. "
+            "Raise data.holdout, or set data.eval."
+        )
     reference = Recorded(made, stage, min(samples, (rows + 1) // 2 if choosing else rows))
     _describe(run, tuned, reference)
     return reference
@@ -135,13 +140,18 @@ def _describe(run: Run, tuned: Tuned, reference: Recorded) -> None:
     result.answers = [Answers(prompt=asked, expected=answer, answers={}) for asked, answer in shown]
     for name, scored in (("base", summary.base), ("trained", summary.trained)):
         result.models[name] = scores.figures(scored[: reference.samples])
-        add_answers(result, name, scored)
+        add_answers(result.answers, name, scored)
 
 
-def add_answers(result: Outcome, name: str, scored: Sequence[RowScore]) -> None:
-    for row, score in zip(result.answers, scored, strict=False):
+def add_answers(answers: Sequence[Answers], name: str, scored: Sequence[RowScore]) -> None:
+    for row, score in zip(answers, scored, strict=False):
         if score.text is not None:
             row.answers[name] = score.text
+
+
+def stop_tokens(chat: Chat, in_rows: Sequence[int]) -> list[int]:
+    ends = [chat.end_of_turn_id if chat.definition.template else None, chat.definition.role_id("eos_token")]
+    return list(dict.fromkeys(token for token in [*ends, *in_rows] if token is not None))
 
 
 def questions(chat: Chat) -> list[Example]:
@@ -184,8 +194,7 @@ class RecordReference(Stage[ReferenceFacts]):
             examples = [row.example for row in beside]
         else:
             examples = read_examples(self.held_out.path, self.samples) if self.held_out else questions(chat)
-        ends = [chat.end_of_turn_id if chat.definition.template else None, chat.definition.role_id("eos_token")]
-        stops = list(dict.fromkeys(token for token in [*ends, *self.stops] if token is not None))
+        stops = stop_tokens(chat, self.stops)
         recorder = Recorder(
             self.base, self.adapter.path if self.adapter else None, self.rows, self.device, stops, self.max_tokens
         )
@@ -194,7 +203,7 @@ class RecordReference(Stage[ReferenceFacts]):
         reference = Reference(probes=token_ids.probe_ids(chat), stops=stops, rows=rows)
         (out / "reference.json").write_text(reference.model_dump_json(), encoding="utf-8")
         summary = Summary(
-            questions=[(_asked(row.example), row.example.answer) for row in rows],
+            questions=[(row.example.asked, row.example.answer) for row in rows],
             trained=[scores.score(row, row.trained, stops, chat.decode) for row in rows],
             base=[scores.score(row, row.base, stops, chat.decode) for row in rows],
             drift=[
@@ -209,7 +218,3 @@ class RecordReference(Stage[ReferenceFacts]):
             "Raise that, or use --redo reference on a faster machine."
         )
         return ReferenceFacts(rows=len(rows), by_layer=recorder.by_layer, warnings=[cut] * (len(rows) < len(examples)))
-
-
-def _asked(example: Example) -> str:
-    return str(example.messages[-1]["content"] if example.messages else example.prompt)[-600:]

@@ -9,6 +9,7 @@ from pathlib import Path
 from tunecast import processes
 from tunecast.checks import metadata, prompts, resolve, soundness, token_ids
 from tunecast.config.schema import Recipe
+from tunecast.data.encode import read_examples, read_lines
 from tunecast.engine.run import Run
 from tunecast.engine.stage import Facts, Made, Stage
 from tunecast.engine.step import step
@@ -22,7 +23,7 @@ from tunecast.model import config_files
 from tunecast.model.families import family
 from tunecast.outcome import Findings, StageResult
 from tunecast.stages.adapter import take_in
-from tunecast.stages.data import Data, read_examples, read_lines
+from tunecast.stages.data import Data
 from tunecast.stages.source import Source
 from tunecast.stages.stamp import Serving
 from tunecast.stages.tokenizer import Tokenizer

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunecast.config.schema import Machine, Recipe
+from tunecast.data.encode import read_examples
 from tunecast.data.packed import Tokens
 from tunecast.engine import reasons
 from tunecast.engine.run import Run
@@ -13,16 +14,15 @@ from tunecast.engine.step import step
 from tunecast.errors import InputError, StageError
 from tunecast.model.base import Base
 from tunecast.stages import recorded, resources
-from tunecast.stages.data import Data, read_examples
+from tunecast.stages.data import CURVE_ROWS, Data
 from tunecast.stages.reference import expect_checks
+from tunecast.stages.rounding import warn_of_nf4
 from tunecast.stages.source import NO_ADAPTER, Source
 from tunecast.stages.tokenizer import Tokenizer
 from tunecast.stages.train.job import Job
 from tunecast.stages.values import Rehearsal, Tuned
 from tunecast.store import files, records
 from tunecast.store.content import UNKNOWN, Content, unkeyed
-
-HELD_OUT_ROWS = 64
 
 
 class OtherNode(StageError):
@@ -49,6 +49,10 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
         resources.check_memory(config, architecture.facts)
         source.model.weights(fetch=True)
         expect_checks(run, architecture, data)
+        if config.train.keep_best and not data.facts.held_out:
+            raise InputError("train.keep_best needs held-out rows. Raise data.holdout, or set data.eval.")
+        if run.request.redo == "train" or not run.has(stage()):
+            warn_of_nf4(run, source, architecture.facts, tokenizer.facts.embedding_rows, data)
 
     if run.request.may_train:
         run.before(stage(), prepare)
@@ -111,6 +115,9 @@ class Train(Stage[TrainFacts]):
     held_out: Content = unkeyed()
     trust_remote_code: bool = unkeyed()
     checkpoints: Path = unkeyed()
+    chosen_on: Content | None = None
+    """With `keep_best`, the held-out rows decide the adapter, and so does how often they are looked at."""
+    chosen_every: int | None = None
 
     @classmethod
     def of(cls, run: Run, weights: Content, tokenizer: Tokenizer, data: Data) -> "Train":
@@ -127,10 +134,13 @@ class Train(Stage[TrainFacts]):
             held_out=data.part("held_out.jsonl"),
             trust_remote_code=run.config.trust_remote_code,
             checkpoints=run.store.root / "checkpoints",
+            chosen_on=data.part("held_out.jsonl") if run.config.train.keep_best else None,
+            chosen_every=run.config.train.eval_steps if run.config.train.keep_best else None,
         )
 
     def job(self) -> Job:
-        examples = read_examples(self.held_out.path, HELD_OUT_ROWS)
+        # The figures are taken on the first rows, so a step is chosen on the last.
+        examples = read_examples(self.held_out.path, None if self.chosen_on else CURVE_ROWS)[-CURVE_ROWS:]
         passes = {
             "batch_size": self.micro_batch,
             "gradient_accumulation_steps": self.settings.batch_size // self.micro_batch,
@@ -164,4 +174,6 @@ class Train(Stage[TrainFacts]):
         facts = files.read_json(out / "training.json")
         skipped = facts["skipped_steps"]
         warnings = [f"{skipped} step(s) overflowed in fp16 and were skipped."] if skipped else []
+        if kept := facts.get("kept_step"):
+            warnings.append(f"train.keep_best kept step {kept} of {facts['loss'][-1][0]}, by its held-out loss.")
         return TrainFacts(device=facts["device"], precision=facts["precision"], warnings=warnings)

@@ -18,7 +18,7 @@ from tunecast import progress
 from tunecast.data.packed import Packed
 from tunecast.errors import InputError, StageError
 from tunecast.model import flat, hardware, loading, lora
-from tunecast.stages.train import checkpoints, fused
+from tunecast.stages.train import checkpoints, course, fused, neftune
 from tunecast.stages.train.job import Job, Schedule
 from tunecast.stages.train.trainer import Trainer
 from tunecast.stages.train.watcher import Watcher
@@ -43,8 +43,12 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
         machine.gradient_checkpointing and _needs_checkpointing(inner, samples.longest * recipe.batch_size, facts)
     ):
         inner.gradient_checkpointing_enable({"use_reentrant": False})
-    eval_steps = max(1, schedule.steps // HELD_OUT_LOSSES) if machine.eval_steps is None else machine.eval_steps
+    looks = HELD_OUT_LOSSES * (2 if recipe.keep_best else 1)
+    eval_steps = max(1, schedule.steps // looks) if machine.eval_steps is None else machine.eval_steps
     watcher = Watcher(job.held_out, eval_steps, machine.checkpoint_minutes * 60, facts)
+    best = course.KeepBest(model, resumed[0] if resumed else None) if recipe.keep_best else None
+    if recipe.neftune_noise_alpha:
+        neftune.add_noise(model, recipe.neftune_noise_alpha)
     trainer = watcher.trainer = Trainer(
         samples,
         schedule,
@@ -54,7 +58,7 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
         args=arguments,
         train_dataset=datasets.Dataset.from_dict({"step": [0]}),
         processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(job.tokenizer),
-        callbacks=[watcher, *callbacks],
+        callbacks=[*filter(None, [best]), watcher, course.Divergence(), *callbacks],
     )
     trainer.remove_callback(transformers.PrinterCallback)
     if trainer.is_world_process_zero():
@@ -66,6 +70,9 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
         trainer.train(resume_from_checkpoint=str(resumed[0]) if resumed else None)
     if watcher.stopped:
         raise StageError(f"Stopped at step {trainer.state.global_step}, with a checkpoint. The same command resumes.")
+    if best:
+        best.restore()
+        facts["kept_step"] = course.best_step(trainer.state)
     _save(trainer, out, facts)
 
 
@@ -101,6 +108,7 @@ def _arguments(job: Job, steps: int, facts: dict[str, Any]) -> Any:
         max_steps=steps,
         warmup_steps=warmup,
         **{name: getattr(recipe, name) for name in shared},
+        **({"optim": recipe.optimizer} if recipe.optimizer else {}),
         bf16=facts["precision"] == "bf16",
         fp16=facts["precision"] == "fp16",
         use_cpu=not on_gpu,

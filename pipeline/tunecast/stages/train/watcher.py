@@ -20,6 +20,7 @@ class Watcher(transformers.TrainerCallback):
         self.trainer: Any = None
         self.asked_to_stop = False
         self.stopped = False
+        self._shown = ""
         self._saved = time.monotonic()
 
     def stop(self, *_: Any) -> None:
@@ -28,6 +29,13 @@ class Watcher(transformers.TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.is_world_process_zero:
             progress.update("training", state.global_step, state.max_steps, "step")
+        if not state.global_step:
+            self._measure()
+
+    def _measure(self) -> None:
+        if self.held_out and self.eval_steps and (loss := self.trainer.held_out_loss(self.held_out)) is not None:
+            self._shown = f", held out {loss:.3f}"
+            self.trainer.log({"eval_loss": loss})
 
     def _loss_scale(self) -> float:
         scaler = self.trainer.accelerator.scaler
@@ -40,9 +48,8 @@ class Watcher(transformers.TrainerCallback):
         # accelerate does not notice when a fused optimizer skips a step, but the loss scale drops.
         self.facts["skipped_steps"] += self._loss_scale() < self._scale
         last = state.global_step >= state.max_steps
-        measures = self.held_out and self.eval_steps and (last or state.global_step % self.eval_steps == 0)
-        if measures and (loss := self.trainer.held_out_loss(self.held_out)) is not None:
-            self.trainer.log({"eval_loss": loss})
+        if last or (self.eval_steps and state.global_step % self.eval_steps == 0):
+            self._measure()
         due = time.monotonic() - self._saved >= self.save_seconds
         # All processes must decide alike, whatever their clocks and signals say.
         votes = self.trainer.accelerator.reduce(torch.tensor([due, self.asked_to_stop], device=args.device).float())
@@ -53,7 +60,9 @@ class Watcher(transformers.TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" in logs and state.is_world_process_zero:
-            progress.update("training", state.global_step, state.max_steps, "step", f"loss {logs['loss']:.3f}")
+            progress.update(
+                "training", state.global_step, state.max_steps, "step", f"loss {logs['loss']:.3f}{self._shown}"
+            )
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.trainer.accelerator.wait_for_everyone()

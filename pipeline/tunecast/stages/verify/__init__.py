@@ -54,6 +54,7 @@ class Checked:
     file: File
     measured: Measured
     findings: Findings
+    stage: "Verify"
 
     @property
     def quant(self) -> str:
@@ -62,12 +63,12 @@ class Checked:
 
 @step("verify", per_file=True)
 def verify(run: Run, file: File, tuned: Tuned, reference: Recorded) -> Checked:
-    measured = Measured.load(run.obtain(Verify.of(run, file, tuned, reference)).path)
+    measured = Measured.load(run.obtain(stage := Verify.of(run, file, tuned, reference)).path)
     if file.moved:
         run.result.models["merged"] = scores.figures(Summary.of(file.moved).drift[: reference.samples])
     if file.budget and measured.merged and (kl := scores.figures(measured.merged).kl or 0) > file.budget:
         run.result.warn(f"{file.quant} met the budget on the rows it was chosen on, but has KL {kl:.4f} on the others.")
-    return report(run, Checked(file, measured, judge(run, file, measured)))
+    return report(run, Checked(file, measured, judge(run, file, measured), stage))
 
 
 def limit(run: Run, quant: str) -> float:
@@ -90,7 +91,7 @@ def report(run: Run, checked: Checked) -> Checked:
     }
     figures = scores.figures(scored).model_dump() if scored else {}
     run.result.files.append(FileResult(path=file.content.path, bytes=file.made.manifest.bytes, **told, **figures))
-    add_answers(run.result, file.quant, scored)
+    add_answers(run.result.answers, file.quant, scored)
     if failures := checked.findings.failures:
         run.note(run.step.model_copy(update={"status": "failed", "reason": failures[0].detail}))
     return checked

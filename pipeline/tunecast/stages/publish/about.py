@@ -1,0 +1,89 @@
+"""What the card says of the training, and the resolved config. Neither holds a row or a local path."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tunecast.config.schema import Config, Machine
+from tunecast.engine.run import Run
+from tunecast.sources.download import public
+from tunecast.stages.data import Data
+from tunecast.stages.values import Tuned
+from tunecast.store import files
+from tunecast.store.content import unkeyed
+
+CONFIG = "resolved-config.yaml"
+_PLACES = ("model", "adapter", "path", "original", "chat_template", "metric", "against", "folder")
+
+
+@dataclass(frozen=True)
+class About:
+    training: dict[str, str]
+    prompt: str | None
+    config: str
+    revision: str | None = unkeyed(default=None)
+
+    @classmethod
+    def of(cls, run: Run, tuned: Tuned, data: Data | None) -> "About":
+        config, model = run.config, tuned.source.model
+        return cls(_training(run, tuned, data), config.data.prompt, _resolved(config, model.name), model.revision)
+
+
+def _training(run: Run, tuned: Tuned, data: Data | None) -> dict[str, str]:
+    config, adapter = run.config, files.read_json(tuned.adapter.path / "adapter_config.json")
+    kind = "DoRA" if adapter.get("use_dora") else "rsLoRA" if adapter.get("use_rslora") else "LoRA"
+    found = {
+        "Method": f"{kind} of rank {adapter.get('r')}, alpha {adapter.get('lora_alpha')}",
+        "Base weights": "rounded to NF4 (QLoRA)"
+        if tuned.base.form == "nf4" or tuned.source.prequantized
+        else "16 bits",
+        "Merged onto": "the original weights" if "merged" in run.result.models else "the weights that training saw",
+    }
+    if config.adapter or not data:
+        return found | {"Trained": "elsewhere"}
+    recipe = config.train.recipe()
+    return found | {
+        "Dataset": ", ".join(_placeless(source.path) for source in config.data.train),
+        "Rows": f"{data.facts.training_rows:,} trained on, {data.facts.held_out:,} held out",
+        "Steps": f"{run.result.loss[-1][0]:,}, of {recipe.batch_size} rows each",
+        "Learning rate": f"{recipe.learning_rate:g}, {recipe.lr_scheduler_type}",
+    }
+
+
+def _resolved(config: Config, model: str) -> str:
+    """Settings that say where or how to work are left out, as they do not change the result."""
+    left_out: Any = {"output": True, "train": set(Machine.model_fields), "export": {"free_scratch"}}
+    settings: dict[str, Any] = config.model_dump(mode="json", exclude=left_out) | {"model": model}
+    settings["train"] |= config.train.recipe().model_dump(include={"batch_size", "gradient_accumulation_steps"})
+    settings["metrics"] = [metric.name.rpartition("/")[2] for metric in config.metrics]
+    opening = "# Every setting of this release, with the defaults filled in. Local files go by their names alone.\n"
+    return opening + yaml.safe_dump(_without_places(settings), allow_unicode=True, sort_keys=False)
+
+
+def _without_places(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _without_places(inner, name) for name, inner in value.items() if inner is not None}
+    if isinstance(value, list):
+        return [_without_places(inner, key) for inner in value]
+    return _placeless(value) if key in _PLACES and isinstance(value, str) else value
+
+
+def _placeless(place: str) -> str:
+    return Path(place).name if Path(place).is_absolute() else public(place)
+
+
+def licence(model: str, revision: str | None) -> dict[str, str]:
+    """From the head of the base's own card, or nothing where that cannot be had."""
+    import huggingface_hub as hub
+
+    try:
+        local = Path(model).is_absolute()
+        path = Path(model) / "README.md" if local else hub.hf_hub_download(model, "README.md", revision=revision)
+        head = hub.metadata_load(path) or {}
+    except Exception:  # noqa: BLE001 (the hub's exceptions differ between versions, and a card can hold anything)
+        return {}
+    named = {key: head.get(key) for key in ("license", "license_name", "license_link")}
+    return {key: text for key, text in named.items() if isinstance(text, str) and re.fullmatch(r"[^\n]{1,300}", text)}

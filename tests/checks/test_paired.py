@@ -1,0 +1,64 @@
+"""The verdict's statistics, in seeded simulations: it seldom finds what is not there, and mostly finds what is."""
+
+import collections
+
+import numpy
+import pytest
+
+from tunecast.checks import paired
+
+
+def labels(chance, rows, falls, rises):
+    """Right and wrong answers of two models, of which those shares change."""
+    kind = chance.choice(4, rows, p=[falls, rises, 0.7 - falls, 0.3 - rises])
+    return numpy.isin(kind, (0, 2)).astype(float).tolist(), numpy.isin(kind, (1, 2)).astype(float).tolist()
+
+
+def skewed(chance, rows):
+    hard = chance.exponential(size=rows)
+    return [(hard * chance.lognormal(sigma=0.6, size=rows)).tolist() for _ in range(2)]
+
+
+def verdicts(runs, rows, kinds, falls=0.1, rises=0.1):
+    chance, counts = numpy.random.default_rng(0), collections.Counter()
+    for _ in range(runs):
+        pairs = {name: labels(chance, rows, falls, rises) if name != "chrf" else skewed(chance, rows) for name in kinds}
+        pairs["loss"] = skewed(chance, rows)
+        compared = paired.compare_all(*({name: pair[side] for name, pair in pairs.items()} for side in (0, 1)))
+        counts.update([paired.tuning(compared, kinds), *["degraded"] * bool(paired.dropped(compared))])
+    return {word: counts[word] / runs for word in ("helped", "hurt", "degraded")}
+
+
+CASES = [(rows, kinds) for rows in (8, 30, 200) for kinds in ([], ["exact_match"], ["chrf"], ["json", "a", "chrf"])]
+
+
+@pytest.mark.parametrize(
+    "runs, rows, kinds",
+    [(400, 200, ["exact_match"]), *(pytest.param(1000, *case, marks=pytest.mark.full) for case in CASES)],
+    ids=str,
+)
+def test_with_no_true_difference_each_finding_comes_up_in_at_most_a_twentieth_of_runs(runs, rows, kinds):
+    print(found := verdicts(runs, rows, kinds))
+    assert max(found.values()) <= 0.05
+
+
+def test_a_true_drop_of_ten_points_on_200_rows_of_which_a_fifth_change_is_mostly_caught():
+    print(found := verdicts(400, 200, ["exact_match"], falls=0.15, rises=0.05))
+    assert found["degraded"] >= 0.8 and found["hurt"] >= 0.8 and found["helped"] == 0
+
+
+def test_few_rows_are_unclear_and_the_count_that_is_named_would_settle_it():
+    before, after = [1] * 8, [1] * 6 + [0] * 2
+    found = paired.compare("exact_match", before, after)
+    assert paired.tuning([found], ["exact_match"]) == "unclear" and found.interval[0] < -0.25 < 0 < found.interval[1]
+    times = -(-found.rows_needed // 8)
+    assert paired.compare("exact_match", before * times, after * times).finding == "worse"
+
+
+def test_a_lower_loss_alone_is_no_help_where_there_is_a_task_metric_but_a_higher_one_is_harm():
+    low, high = ({"exact_match": [1.0] * 30, "loss": [loss + at / 99 for at in range(30)]} for loss in (1, 3))
+    high["loss"].reverse()
+    assert paired.tuning(paired.compare_all(high, low), ["exact_match"]) == "unclear"
+    assert paired.tuning(paired.compare_all(low, high), ["exact_match"]) == "hurt"
+    assert paired.tuning(paired.compare_all({"loss": high["loss"]}, {"loss": low["loss"]}), []) == "helped"
+    assert paired.tuning(paired.compare_all({}, low), ["exact_match"]) == "unmeasured"

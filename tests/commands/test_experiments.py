@@ -1,0 +1,130 @@
+"""The loop of experiments: plan, compare, ask, and serve."""
+
+import csv
+import json
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import requests
+from kit import programs, tiny
+
+import tunecast
+from tunecast import processes
+from tunecast.commands import init
+from tunecast.config.load import load_config
+
+
+def test_until_stops_there_and_runs_lists_the_trainings_by_what_differs(job, gguf):
+    reply = programs.tunecast("run", job, "--until", "reference", "--no-prefect")
+    assert reply["tuning"] == "helped" and "merge" not in [stage["name"] for stage in reply["stages"]]
+    slow = tunecast.run(job, {"train": {"learning_rate": 1e-5, "max_steps": 2}}, until="reference")
+    assert (job.parent / "out" / "tiny-F16.gguf").read_bytes() == gguf.read_bytes()
+    first, second = programs.tunecast("runs", job)["runs"]
+    assert first["differs"] == {"train.learning_rate": 0.01, "train.max_steps": 60} and first["created"]
+    assert first["tuning"] == "helped" != second["tuning"] == slow.tuning and first["loss"] < second["loss"]
+    assert first["metrics"]["exact_match"] > 0.9 and second["metrics"] == slow.models["trained"].metrics
+    assert tunecast.runs({"name": "other", "model": "a/b", "data": {"train": "c/d"}}) == []
+    assert str(tunecast.compare({"slow": slow})).splitlines()[1].split()[:2] == ["slow", slow.tuning]
+    assert {"run", "export", "chat", "compare"} <= set(dir(tunecast))
+
+
+def test_eval_answers_rows_with_and_without_answers_into_cells_that_stay_text(job, executed):
+    asked = [("My card is late.", "wait"), ("The order is lost.", ""), ('=HYPERLINK("x")', "007"), ("Our", "1/2")]
+    result = tunecast.eval(job, tiny.write_table(Path("asked.csv"), asked), output="answers.csv")
+    with Path("answers.csv").open(encoding="utf-8-sig", newline="") as file:
+        head, *rows = csv.reader(file)
+    assert head == ["prompt", "expected", "original", "F16"] and Path("answers.csv").read_bytes()[:3] == b"\xef\xbb\xbf"
+    assert [row[:2] for row in rows] == [*map(list, asked[:2]), ['\'=HYPERLINK("x")', "'007"], ["Our", "'1/2"]]
+    assert [row[3] for row in rows[:2]] == ["wait", "replace 日本"] and rows[0][2] != "wait"
+    assert result.files[0].metrics == {"exact_match": 1 / 3} and "train" not in executed
+    with pytest.raises(tunecast.InputError, match="the rows themselves"):
+        tunecast.eval(job, "asked.csv", output="asked.csv")
+
+    Path("plain.txt").write_text("My card is late.\n\nThe order is lost.\n")
+    chats = [{"messages": [{"role": "user", "content": text}]} for text, _ in asked[:2]]
+    for rows in ("plain.txt", chats):
+        assert [row.answers["F16"] for row in tunecast.eval(job, rows).answers] == ["wait", "replace 日本"]
+
+
+def test_a_first_plan_tells_what_the_training_takes_and_the_run_agrees(model, tmp_path, job):
+    fresh = tiny.write_config(tmp_path / "new", model, name="new", train={"max_steps": None, "epochs": 3})
+    result = tunecast.plan(fresh)
+    assert list(result.estimate) == ["rows", "tokens", "steps", "device", "download", "disk", "memory", "time"]
+    assert result.estimate["rows"].startswith("192, of which about 29") and "about 33 of 16" in result.estimate["steps"]
+    lengths = tunecast.preview(fresh).lengths
+    mean = sum(size * count for size, count in lengths.items()) / sum(lengths.values())
+    assert result.estimate["tokens"].startswith(f"about {mean:.0f} a row") and "Steps" in str(result)
+    assert [stage.reason for stage in result.stages if stage.name == "train"] == ["first run"]
+
+
+@pytest.mark.parametrize(
+    "base, rows, rate, epochs, holdout",
+    [("org/Small-350M", 30, 1e-3, 5, 0.2), ("org/Large-8B-Instruct", 4000, 2e-4, 1, 0.05)],
+)
+def test_init_chooses_for_this_model_and_this_data_and_says_why(base, rows, rate, epochs, holdout):
+    tiny.write_table(Path("rows.csv"), [(f"Ticket {number}", "wait") for number in range(rows)])
+    path, warnings = init.write_config("rows.csv", None, base)
+    config = load_config(path)
+    assert (config.train.learning_rate, config.train.epochs, config.data.holdout) == (rate, epochs, holdout)
+    assert all(re.search(rf"{key}: \S+  # \w", path.read_text()) for key in ("learning_rate", "epochs", "holdout"))
+    assert any("too few to tell" in warning for warning in warnings) == (rows == 30)
+
+
+def test_chat_takes_a_gguf_a_system_prompt_messages_and_the_original(job, gguf):
+    reply = programs.tunecast("chat", job, "-p", "My card is late.", "--compare")
+    assert reply["messages"][-1]["content"] == "wait" != reply["original_messages"][-1]["content"]
+    assert tunecast.chat(gguf, [{"role": "user", "content": "The order is lost."}]) == "replace 日本"
+    Path("tools.json").write_text("{")
+    assert "tools.json must be" in programs.tunecast("chat", gguf, "-p", "Hi", "--tools", "tools.json")["error"]
+
+
+def test_a_system_prompt_and_tools_reach_the_model(gguf, monkeypatch):
+    from tunecast.llamacpp.server import Server
+
+    prompts = []
+
+    def stream(self, path, request, real=Server.stream):
+        prompts.append(self.prompt(request["messages"], request["tools"]))
+        return real(self, path, request | {"max_tokens": 1})
+
+    monkeypatch.setattr(Server, "stream", stream)
+    tool = {"name": "look_up", "parameters": {"type": "object", "properties": {}}}
+    tunecast.chat(gguf, "Hello", system="Be {brief}.", tools=[tool])
+    assert "Be {brief}." in prompts[0] and "look_up" in prompts[0]
+
+
+def test_host_serves_the_file_on_loopback_until_it_is_stopped(job, tmp_path):
+    port = processes.free_port()
+    process, mark = programs.start("host", job, "--port", port, log=tmp_path / "log")
+    try:
+        programs.wait_for(lambda: programs.answers(f"http://127.0.0.1:{port}/health"), 60)
+        asked = {"messages": [{"role": "user", "content": "My card is late."}], "temperature": 0}
+        reply = requests.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=asked).json()
+        listening = [each.laddr for found in programs.marked(mark) for each in found.net_connections()]
+        assert reply["choices"][0]["message"]["content"] == "wait" and {each.ip for each in listening} == {"127.0.0.1"}
+        assert "Choose another" in programs.tunecast("host", job, "--port", port)["error"]
+    finally:
+        process.terminate()
+    assert process.wait() == 0 and programs.wait_for(lambda: not programs.marked(mark), 10)
+
+
+@pytest.mark.full
+def test_the_tutorials_commands_run(model, tmp_path):
+    page = (programs.ROOT / "docs" / "tutorial.md").read_text()
+    lines = [line for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) for line in block.splitlines()]
+    with Path("tickets.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("question", "team"), *tiny.ROWS])
+    Path("new.csv").write_text("question\nMy card is late.\n")
+    (tmp_path / "ollama").mkdir()
+    with programs.ollama(tmp_path / "ollama") as (ollama, env):
+        env["PATH"] = os.pathsep.join([str(programs.BIN), str(ollama.parent), env["PATH"]])
+        for line in lines:
+            command = shlex.split(line.replace(init.DEFAULT_MODEL, str(model)), comments=True)
+            done = subprocess.run(command, env=env, capture_output=True, text=True, input="")
+            assert done.returncode == 0, (line, done.stderr)
+    assert len(lines) > 8 and command[:2] == ["ollama", "run"] and done.stdout.strip()
+    assert json.loads(Path("outputs/tickets/report.json").read_text())["tuning"] != "unmeasured"

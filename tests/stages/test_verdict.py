@@ -1,0 +1,190 @@
+"""Did tuning help, and how much of it is in each file? Each answer is planted, and must be found."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+from kit import tiny
+
+import tunecast
+from tunecast.config.load import load_config
+from tunecast.model import hardware
+from tunecast.report import page
+from tunecast.results import Result
+from tunecast.stages import rounding
+from tunecast.store import files
+
+
+def said(result, about):
+    [found] = [each for each in result.verdict if each.about == about]
+    return " ".join([found.text, *found.advice])
+
+
+@pytest.fixture(scope="session")
+def knowing(once, finished):
+    """A base that knows the task already."""
+
+    def merge(folder):
+        shutil.copytree(finished, folder, dirs_exist_ok=True)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TUNECAST_STORE", str(folder / "store"))
+            shutil.copytree(tunecast.run(folder / "tiny.yaml", until="merge").stages[-1].path, folder / "model")
+
+    return once("knowing", merge) / "model"
+
+
+def test_a_good_run_leads_with_three_answers_in_the_terminal_the_report_and_the_card(finished):
+    result = Result(**files.read_json(finished / "out" / "report.json"))
+    [file] = result.files
+    assert (result.tuning, file.fidelity) == ("helped", "same")
+    assert result.models["original"].metrics == {"exact_match": 0} and file.metrics["exact_match"] > 0.9
+    assert result.models["original"].loss != result.models["base"].loss
+    assert result.models["trained"].general_kl > 0.5
+    assert file.general_kl == pytest.approx(result.models["trained"].general_kl, rel=0.05)
+    for shown in (str(result), *((finished / "out" / name).read_text() for name in ("README.md", "report.html"))):
+        marks = (
+            "Tuning helped",
+            "95% interval",
+            f"{file.rows} rows",
+            "is sound",
+            "is the model that was trained",
+            "Loss",
+        )
+        assert [shown.index(mark) for mark in marks] == sorted(shown.index(mark) for mark in marks)
+    assert {"original", "trained", "F16"} <= result.general_answers[0].answers.keys()
+
+
+def test_the_card_and_the_resolved_config_hold_the_training_and_no_row_or_path(finished, model):
+    card, resolved = ((finished / "out" / name).read_text() for name in ("README.md", "resolved-config.yaml"))
+    for fact in ("rank 8", "NF4", "train.csv", "| 60, of 16 rows", "0.01, linear", "{text}", "the others in PyTorch"):
+        assert fact in card
+    assert not any(text in card + resolved for text in (str(finished), str(model.parent), *dict(tiny.ROWS)))
+    assert load_config(yaml.safe_load(resolved)).train.recipe() == load_config(finished / "tiny.yaml").train.recipe()
+
+
+def test_the_card_carries_the_bases_licence(job, model):
+    base = shutil.copytree(model, job.parent / "base")
+    (base / "README.md").write_text("---\nlicense: other\nlicense_name: 'tiny: terms'\n---\n# Tiny\n")
+    tunecast.run(job, {"model": base})
+    head = yaml.safe_load((job.parent / "out" / "README.md").read_text().split("---")[1])
+    assert (head["license"], head["license_name"]) == ("other", "tiny: terms")
+
+
+def test_a_tuning_that_is_worse_than_the_download_hurt_and_says_so_first(knowing, tmp_path):
+    held_out = tiny.write_table(tmp_path / "test.csv", tiny.ROWS[::7])
+    job = tiny.write_config(tmp_path, knowing, data={"eval": held_out}, train={"max_steps": 20, "base": "16bit"})
+    tiny.write_table(tmp_path / "train.csv", [(text, "wait") for at, (text, _) in enumerate(tiny.ROWS) if at % 7])
+    result = tunecast.run(job, {"verify.samples": 40})
+    assert (result.tuning, result.exit_status) == ("hurt", 0) and result.models["original"].exact_match > 0.9
+    assert str(result).startswith("Tuning hurt: exact match 25.0%") and "train.learning_rate" in said(result, "tuning")
+    assert "\n\n- **Tuning hurt**" in (tmp_path / "out" / "README.md").read_text()
+    assert {(pair.answered, pair.rows) for pair in result.confusions} == {("wait", 7)}
+    assert any("verify.samples is 40, but only 28" in warning for warning in result.warnings)
+    with pytest.raises(tunecast.CheckError, match="asks for helped.*Tuning hurt"):
+        tunecast.run(job, {"verify": {"samples": 40, "require": ["helped"]}, "output": "strict"})
+    assert not (tmp_path / "strict").exists()
+
+
+def test_four_rows_are_unclear_and_the_rows_that_would_settle_it_are_counted(job):
+    result = tunecast.run(job, ["verify.samples=4"], until="reference")
+    assert result.tuning == "unclear" and "rows would settle it" in said(result, "tuning")
+    assert "Exact match" in str(result) and "as trained" in str(result)
+
+
+def test_a_file_that_lost_the_tuning_is_degraded_and_one_that_would_do_is_named(job, monkeypatch):
+    """The tiny model keeps its answers under any type, so the small file is made of its weights with noise."""
+    import gguf
+    import numpy
+
+    from tunecast.stages.quantize import Quantize
+
+    def blurred(self, out, log, run=Quantize.run):
+        facts = run(self, out, log)
+        if self.quant == "Q4_0":
+            [norm] = [each for each in gguf.GGUFReader(out / "model.gguf", "r+").tensors if "output_norm" in each.name]
+            norm.data[:] *= 1 + 1.6 * numpy.random.default_rng(0).standard_normal(len(norm.data))
+        return facts
+
+    monkeypatch.setattr(Quantize, "run", blurred)
+    overrides = ["export.quants=[Q8_0,Q4_0]", "verify.max_kl=9"]
+    result = tunecast.run(job, overrides)
+    assert [file.fidelity == "degraded" for file in result.files] == [False, True] and result.exit_status == 0
+    assert str(result).startswith("Q4_0 is degraded") and "smallest type known to do is Q8_0" in said(result, "Q4_0")
+    assert "the model that was trained" not in said(result, "Q4_0")
+    with pytest.raises(tunecast.CheckError, match="asks for close.*Q4_0 is degraded"):
+        tunecast.run(job, [*overrides, "verify.require=close"])
+
+
+def test_trainings_share_the_original_and_a_stored_one_gains_it_without_training(job, store, executed):
+    assert tunecast.run(job, ["train.max_steps=2"], until="reference").models["original"].rows
+    assert "train" in executed and "original" not in executed
+    executed.clear()
+    for kind in ("original", "exam", "judge"):
+        shutil.rmtree(store / "artifacts" / kind)
+    assert tunecast.export(job, until="reference").tuning == "helped" and executed == ["original", "exam", "judge"]
+
+
+def test_an_original_larger_than_memory_scores_the_same_and_one_out_of_time_is_unmeasured(job, monkeypatch):
+    whole = tunecast.run(job, until="reference").models["original"]
+    monkeypatch.setattr(hardware, "free_memory", lambda device: 0)
+    result = tunecast.run(job, ["verify.original_minutes=9"], until="reference")
+    [stage] = [each for each in result.stages if each.name == "original"]
+    assert files.read_json(stage.path.parent / "manifest.json")["facts"]["by_layer"]
+    assert result.models["original"].loss == pytest.approx(whole.loss, rel=1e-4) and result.tuning == "helped"
+    late = tunecast.run(job, ["verify.original_minutes=1e-9"], until="reference")
+    assert late.tuning == "unmeasured" and "verify.original_minutes ran out" in said(late, "tuning")
+    assert "Tuning helped" not in page.fragment(late)
+
+
+def test_a_costly_nf4_is_named_before_training_starts(job, monkeypatch, capsys):
+    monkeypatch.setattr(rounding, "LARGE_KL", 0.001)
+    tunecast.run(job, ["train.max_steps=1"], until="train")
+    told = capsys.readouterr().err
+    assert 0 < told.index("set train.base=16bit") < told.index("1 steps on")
+    assert tunecast.run(job, ["train.max_steps=1", "train.base=16bit"], until="train").warnings == []
+
+
+def test_when_the_original_weights_give_the_better_file_the_verdict_says_so(knowing, tmp_path, monkeypatch):
+    from tunecast.model import nf4
+
+    monkeypatch.setattr(nf4, "round_weights", lambda weight, *_, **__: weight.float() * 0)
+    result = tunecast.run(tiny.write_config(tmp_path, knowing, train={"max_steps": 1}), until="reference")
+    assert result.tuning == "hurt" and "merge.onto=original needs no training" in said(result, "tuning")
+
+
+def test_metrics_are_there_for_every_model_and_file_and_the_gates_is_among_them(job):
+    (job.parent / "score.py").write_text(
+        "def short(answer, expected, messages):\n    return len(answer) < 5 and messages[-1]['role'] == 'user'\n"
+        "def gated(answer, expected, messages):\n    return 0.25\n"
+    )
+    names = ["exact_match", "chrf", "json", "score.py:short"]
+    result = tunecast.run(job, {"metrics": names, "gate.metric": "score.py:gated"})
+    for figures in (*result.models.values(), *result.files):
+        assert list(figures.metrics) == [*names, "score.py:gated"] and figures.metrics["score.py:gated"] == 0.25
+    waits = sum(row.expected == "wait" for row in result.answers) / len(result.answers)
+    assert result.files[0].metrics["score.py:short"] == pytest.approx(waits, abs=0.05)
+    assert result.files[0].metrics["chrf"] > 0.9 > 0.3 > result.models["original"].metrics["chrf"]
+    assert "score.py:gated" in str(result) and "score.py:gated" in (job.parent / "out" / "README.md").read_text()
+
+
+def test_a_metric_that_raises_names_its_row_and_costs_no_training(job, executed):
+    (script := job.parent / "score.py").write_text("def f(answer, expected, messages):\n    return 1 / 0\n")
+    overrides = ["metrics=[score.py:f]", "train.max_steps=2"]
+    with pytest.raises(tunecast.InputError, match="score.py:f failed on held-out row 1, .*ZeroDivisionError"):
+        tunecast.run(job, overrides)
+    assert executed == []
+    script.write_text("def f(answer, expected, messages):\n    return 1 / (answer == expected)\n")
+    with pytest.raises(tunecast.InputError, match="held-out row 1"):
+        tunecast.run(job, overrides)
+    script.write_text("def f(answer, expected, messages):\n    return 1\n")
+    assert tunecast.run(job, overrides, until="reference").ok and executed.count("train") == 1
+
+
+def test_overfitting_is_named_with_its_step(job):
+    flipped = dict(zip(tiny.TROUBLES.values(), reversed(tiny.TROUBLES.values()), strict=True))
+    held_out = tiny.write_table(job.parent / "test.csv", [(text, flipped[label]) for text, label in tiny.ROWS[::9]])
+    result = tunecast.run(job, [f"data.eval={held_out}", "train.max_steps=40", "train.eval_steps=5"], until="reference")
+    lowest = min(result.eval_loss, key=lambda point: point[1])[0]
+    assert 0 < lowest < 40 and f"Overfitting began after step {lowest}:" in said(result, "tuning")
+    assert json.loads(result.model_dump_json())["eval_loss"][0][0] == 0
