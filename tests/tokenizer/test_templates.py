@@ -3,6 +3,7 @@
 import datetime
 import re
 
+import jinja2
 import pytest
 from kit import tiny, vocabularies
 from kit.templates import CHAT, TOOL_CHAT, TOOLS, pinned_turns
@@ -10,6 +11,9 @@ from kit.templates import CHAT, TOOL_CHAT, TOOLS, pinned_turns
 import tunecast
 from tunecast.data import spans
 from tunecast.data.shapes import Columns, Shapes
+from tunecast.llamacpp import header as headers
+from tunecast.llamacpp import vocabulary as fields
+from tunecast.stages.stamp import Serving
 from tunecast.tokenizer import template, template_edits
 
 MUST_PASS = {
@@ -133,3 +137,14 @@ def test_a_base_without_a_template_gets_one_and_learns_to_stop(tmp_path, chosen,
     result = tunecast.run(config)
     assert result.files[0].exact_match > 0.9
     assert any(check.name == "stop tokens" and ending in check.detail for check in result.checks)
+
+
+def test_the_ggufs_template_is_plain_jinja_and_renders_as_the_one_with_generation_tags(gguf):
+    marked = (
+        "{% for m in messages %}\n<|im_start|>{{ m.role }}\n  {%- generation %}\n{{ m.content }}<|im_end|>\n"
+        "  {% endgeneration -%}\n{% endfor %}"
+    )
+    header = headers.read(gguf).changed({fields.TEMPLATE: marked})
+    stamped = Serving("name", None, None, (), (), ()).apply(header, header).get(fields.TEMPLATE)
+    plain = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
+    assert plain.from_string(stamped).render(messages=CHAT) == template.render(marked, {}, CHAT, None, prompt=False)

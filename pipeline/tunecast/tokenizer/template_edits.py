@@ -13,6 +13,7 @@ from tunecast.tokenizer.template import Rejected, literal, render
 NAMED = ("plain", "chatml")
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _HELLO = [{"role": "user", "content": "Hello"}]
 _SYSTEM_INTO_USER = (
     '{%- if messages|length > 1 and messages[0]["role"] == "system" %}'
@@ -60,6 +61,11 @@ def with_default_system(source: str, system: str) -> str:
         '{%- if not messages or messages[0]["role"] != "system" %}'
         f'{{%- set messages = [{{"role": "system", "content": {literal(system)}}}] + messages %}}{{%- endif %}}'
     ) + _guarded(source)
+
+
+def as_plain_jinja(source: str) -> str:
+    """`{% generation %}` is transformers' own tag. A block that always runs has the same text and white space."""
+    return _GENERATION.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
 
 
 def _set(variables: Mapping[str, bool | int | str]) -> str:

@@ -56,6 +56,7 @@ class Serving:
         template = self.template or header.get(fields.TEMPLATE)
         name = fields.model_name(self.name, fields.name_strips(vocabulary.get("general.name")))
         changes = {"general.name": name, **dict(self.metadata)}
+        template = template and template_edits.as_plain_jinja(template)
         if template and self.system:
             template = template_edits.with_default_system(template, self.system)
         return header.changed({**changes, fields.TEMPLATE: template, **self._stop_fields(header)})
