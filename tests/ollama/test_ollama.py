@@ -146,3 +146,16 @@ def test_a_model_trained_on_tool_calls_calls_tools_in_ollama(job, create):
     assert [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]] == [
         ("fix", {"how": "now"})
     ]
+
+
+def test_gemma_4_keeps_its_system_prompt_though_ollama_ignores_the_template(gguf, tmp_path, create):
+    header = headers.read(gguf)
+    renamed = {key.replace("llama.", "gemma4."): field for key, field in header.under("llama.").items()}
+    header = header.changed(renamed | {"general.architecture": "gemma4"})
+    headers.write(header, tmp_path / "gemma.gguf")
+    written = modelfile.compose(header, None, 100, "Sort it.\nNow.")
+    (tmp_path / "Modelfile").write_text(written.text("gemma.gguf"))
+    create("gemma", tmp_path / "Modelfile")
+    shown = Ollama()._post("/api/show", json={"model": "gemma"})
+    assert shown["system"] == "Sort it.\nNow." and "RENDERER gemma4" in shown["modelfile"]
+    assert "ignores the Modelfile's template" in written.warnings[0]

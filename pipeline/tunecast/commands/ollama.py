@@ -41,12 +41,12 @@ def create(config: Config, name: str | None, quant: str | None) -> tuple[Result,
         _reference_rows(config),
     )
     longest = max((len(row.example.prompt_ids) + len(row.example.answer_ids) for row in rows), default=0)
-    written = modelfile.compose(header, config.export.context_length, longest)
+    written = modelfile.compose(header, config.export.context_length, longest, config.data.system)
     if written.template is None:
         raise InputError(written.warnings[0])
     ollama = Ollama()
     progress.say(f"Creating {name} in the Ollama at {ollama.address}")
-    ollama.create(name, path, file.sha256, written.template, written.parameters)
+    ollama.create(name, path, file.sha256, written.template, written.parameters, written.system)
 
     result, turns = Result(name=name, warnings=written.warnings), own_turns(header)
     examples = prompts.standard_examples(turns.source, turns.roles, lambda text: [])

@@ -32,7 +32,9 @@ class Ollama:
             raise StageError(f"Ollama refused {path}: {response.text[:400]}")
         return response.json() if response.content else None
 
-    def create(self, name: str, file: Path, sha256: str, template: str, parameters: dict[str, Any]) -> None:
+    def create(
+        self, name: str, file: Path, sha256: str, template: str, parameters: dict[str, Any], system: str | None = None
+    ) -> None:
         with file.open("rb") as content:
             self._post(f"/api/blobs/sha256:{sha256}", data=content)
         model = {
@@ -41,7 +43,7 @@ class Ollama:
             "template": template,
             "parameters": parameters,
         }
-        self._post("/api/create", json=model | {"stream": False})
+        self._post("/api/create", json=model | {"system": system or "", "stream": False})
 
     def prompt(self, name: str, messages: Sequence[Any], tools: Sequence[Any] = ()) -> str:
         return str(self._chat(name, messages, tools, _debug_render_only=True)["_debug_info"]["rendered_template"])

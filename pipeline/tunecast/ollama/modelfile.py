@@ -10,6 +10,8 @@ from tunecast.llamacpp.header import Header
 from tunecast.ollama import go_template, layout
 
 LEAST_CONTEXT = 4096
+OWN_RENDERER = ("gemma4", "laguna", "nemotron_h", "nemotron_h_moe")
+"""Ollama builds these architectures' prompts in code, whatever TEMPLATE says (ollama#14560)."""
 
 
 @dataclass
@@ -18,6 +20,8 @@ class Modelfile:
     """None when the chat template cannot be written in Go's template language."""
     parameters: dict[str, Any]
     warnings: list[str]
+    system: str | None = None
+    """Set only where Ollama ignores the template, and with it the default system prompt."""
 
     def text(self, file: str) -> str:
         lines = ["# The template holds the default system prompt too.", f"FROM {_quoted('./' + file)}"]
@@ -27,6 +31,7 @@ class Modelfile:
                 if name == "stop"
                 else [f"PARAMETER {name} {values}"]
             )
+        lines += [f'SYSTEM """{self.system}"""'] * bool(self.system)
         return "\n".join([*lines, f'TEMPLATE """{self.template}"""', ""])
 
 
@@ -34,7 +39,7 @@ def _quoted(text: str) -> str:
     return f'"""{text}"""' if '"' in text else f'"{text}"'
 
 
-def compose(header: Header, context: int | None, longest: int) -> Modelfile:
+def compose(header: Header, context: int | None, longest: int, system: str | None = None) -> Modelfile:
     """`longest` is the longest training sample, in tokens."""
     tokens, turns = header.get(fields.TOKENS), own_turns(header)
     stops = [tokens[header.get(key)] for key in (fields.EOT, fields.EOS, fields.EOM) if key in header.fields]
@@ -67,4 +72,13 @@ def compose(header: Header, context: int | None, longest: int) -> Modelfile:
             if gap.before == "start"
         }
         learned.gaps |= opening
-    return Modelfile(go_template.write(learned), parameters, warnings)
+    if header.get("general.architecture") not in OWN_RENDERER:
+        return Modelfile(go_template.write(learned), parameters, warnings)
+    warnings.append(
+        "Ollama builds this family's prompts in its makers' format, and ignores the Modelfile's template. "
+        "`tunecast ollama` shows whether they equal training's."
+    )
+    if system and ('"""' in system or system.endswith('"')):
+        warnings.append("The Modelfile cannot quote the system prompt, so send it with each request to Ollama.")
+        system = None
+    return Modelfile(go_template.write(learned), parameters, warnings, system)

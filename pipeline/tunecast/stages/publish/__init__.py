@@ -99,7 +99,7 @@ class Bundle(Stage[BundleFacts]):
             stage.path = None
         self._write_adapter(by_name["adapter"], by_name["tokenizer"], out / "adapter")
         main = result.whole_files[0]
-        written = modelfile.compose(headers.read(by_name[main.path.name]), self.context, self.longest)
+        written = modelfile.compose(headers.read(by_name[main.path.name]), self.context, self.longest, self.system)
         if written.template:
             (out / "Modelfile").write_text(written.text(main.path.name), encoding="utf-8")
         result.warn(*written.warnings)
