@@ -8,7 +8,7 @@ os.environ |= {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "TORCHDYNAMO_DISABLE
 for name in ("PREFECT_API_URL", "TUNECAST_SCRATCH", "HF_TOKEN"):
     os.environ.pop(name, None)
 
-from kit import tiny  # noqa: E402
+from kit import tiny, warm  # noqa: E402
 
 import tunecast  # noqa: E402
 from tunecast.config.schema import LlamaCppSettings  # noqa: E402
@@ -78,6 +78,12 @@ def job(finished, tmp_path):
 @pytest.fixture
 def gguf(finished):
     return finished / "out" / "tiny-F16.gguf"
+
+
+@pytest.fixture(scope="module")
+def warm_converter(tmp_path_factory):
+    with warm.converter(tmp_path_factory.mktemp("converter")):
+        yield
 
 
 @pytest.fixture

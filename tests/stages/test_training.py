@@ -10,7 +10,7 @@ import bitsandbytes
 import pytest
 import torch
 import transformers
-from kit import programs, tiny
+from kit import makers, programs, tiny
 from safetensors.torch import load_file
 
 import tunecast
@@ -64,7 +64,7 @@ def hugging_face_loss(model, batch):
 
 def assert_fast_equals_plain(model, batch, tolerance=1e-4):
     inner, plain = model.get_base_model(), gradients(model, lambda: hugging_face_loss(model, batch))
-    found = [gradients(model, lambda: loss.padded_loss(model, batch, model.device))]
+    found = [gradients(model, lambda: loss.padded_loss(inner, batch))]
     fused.fuse(model)
     for checkpointing in (False, True):
         if checkpointing:
@@ -81,14 +81,36 @@ def assert_fast_equals_plain(model, batch, tolerance=1e-4):
 @pytest.mark.parametrize("family", sorted(name for name, family in FAMILIES.items() if family.flat))
 def test_the_fast_path_has_the_plain_paths_loss_and_gradients(family, monkeypatch):
     monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 1)
-    changes = (
-        {"attn_implementation": "eager"}
-        if family == "gemma2"
-        else {"sliding_window": 16}
-        if family == "mistral"
-        else {}
-    )
-    assert_fast_equals_plain(adapted(tiny.build(family, **changes)), [*rows((9, 12, 12, 40, 300, 700)), *rows((30,))])
+    model = adapted(makers.build_type(family))
+    assert flat.supports(model.get_base_model())
+    long = (100,) if FAMILIES[family].mixer else (300, 700)
+    assert_fast_equals_plain(model, [*rows((9, 12, 12, 40, *long)), *rows((30,))])
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "cohere", "mamba"])
+def test_any_other_family_gets_the_chunked_head_and_little_padding(family):
+    model, heads, bodies = adapted(makers.build_type(family)), [], []
+    batch, inner = rows((9, 12, 12, 60)), model.get_base_model()
+    assert_fast_equals_plain(model, batch)
+    inner.get_output_embeddings().register_forward_hook(lambda *_: heads.append(1))
+    inner.get_input_embeddings().register_forward_pre_hook(lambda _, given: bodies.append(given[0].shape))
+    loss.flat_loss(inner, batch, share=True)
+    assert not flat.supports(inner) and heads == [] and bodies == [(2, 59), (2, 11)]
+
+
+def test_a_model_that_reshapes_its_logits_is_scored_by_its_own_forward():
+    model = tiny.build()
+
+    class Shifted(type(model)):
+        def forward(self, **inputs):
+            given = super().forward(**{key: value for key, value in inputs.items() if key != "batch"})
+            given.logits = given.logits + torch.arange(512) / 100
+            return given
+
+    plain, batch = loss.padded_loss(model, rows((9, 12))), rows((9, 12))
+    model.__class__ = Shifted
+    model.config.model_type = "shifted"
+    assert loss.flat_loss(model, batch, share=True) == loss.padded_loss(model, batch) != plain
 
 
 @pytest.mark.parametrize(

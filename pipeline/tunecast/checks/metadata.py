@@ -98,6 +98,7 @@ def _special_ids(header: Header, chat: Chat) -> str | None:
 def check_rope(header: Header, config: dict[str, Any]) -> Findings:
     """`config` is in the pinned form."""
     findings, text = Findings(), text_config(config)
+    text = text.get("rope_parameters", {}).get("full_attention", {}) | text
     if not text.get("rope_theta"):
         return findings
     base, scaling = header.of_architecture("rope.freq_base") or 10000.0, text.get("rope_scaling") or {}

@@ -15,7 +15,7 @@ from tunecast.checks.record import ALWAYS_ANSWERED, TOP, Reading, ReferenceRow, 
 from tunecast.data.encode import Example
 from tunecast.data.packed import Tokens
 from tunecast.errors import StageError
-from tunecast.model import flat, hardware, loading, scoring
+from tunecast.model import hardware, loading, scoring
 from tunecast.model.base import Base
 
 OWN_ANSWER_TOKENS = 24
@@ -90,7 +90,7 @@ class Recorder:
 
     def _load(self, device: str, precision: str) -> None:
         parameters = sum(parameter.numel() for parameter in self._shape.parameters())
-        self.by_layer = device == "cpu" and flat.supports(self._shape) and parameters * 5 > hardware.free_memory(device)
+        self.by_layer = device == "cpu" and parameters * 5 > hardware.free_memory(device)
         if self.by_layer:
             progress.say("  The model is larger than free memory, so it is read one layer at a time.")
             self.model = loading.load_by_layer(self.base, self.rows)

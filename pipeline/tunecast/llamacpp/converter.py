@@ -12,7 +12,12 @@ from tunecast.errors import InputError, StageError
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.header import Header
 from tunecast.llamacpp.toolchain import Converter
+from tunecast.model.base import text_config, weight_files
+from tunecast.model.families import family
+from tunecast.sources.models import read_settings
 
+EAGER_BYTES = 50_000_000
+"""A smaller model is read whole. Reading lazily makes torch import its compiler, which doubles the converter's time."""
 _ENTRY = Path(__file__).with_name("converter_entry.py")
 _LOST_DATA = re.compile(r"warning.*(no merges found|ignore token|out of range|malformed|overflow)", re.IGNORECASE)
 _PERCENT = re.compile(r"Writing.*?(\d+)%")
@@ -35,8 +40,12 @@ def rehearse(converter: Converter, folder: Path, out: Path, log: Path) -> Header
 def convert(converter: Converter, folder: Path, vocabulary: Header, out: Path, kind: str, log: Path) -> None:
     listed = out.with_suffix(".vocabulary.json")
     fields = vocabulary.under("tokenizer.")
+    config = text_config(read_settings(folder / "config.json"))
+    if family(config.get("model_type")).capped_unless_told and not config.get("final_logit_softcapping"):
+        fields["{arch}.final_logit_softcapping"] = headers.Field.of(0.0)
     listed.write_text(json.dumps([[key, each.kind, each.value, each.item_kind] for key, each in fields.items()]))
-    lines = _run(converter, [_ENTRY, converter.folder, listed, folder, *_common(out, kind)], log)
+    eager = ["--no-lazy"] * (sum(file.stat().st_size for file in weight_files(folder)) < EAGER_BYTES)
+    lines = _run(converter, [_ENTRY, converter.folder, listed, folder, *_common(out, kind), *eager], log)
     listed.unlink()
     if lost := next(filter(_LOST_DATA.search, lines), None):
         raise StageError(f"The converter lost data: {lost}")

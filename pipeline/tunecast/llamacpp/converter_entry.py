@@ -7,6 +7,7 @@ import importlib
 import json
 import logging
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,18 @@ def supply(model: Any, fields: Path) -> None:
 
     def set_vocab() -> None:
         for key, kind, value, item_kind in json.loads(fields.read_bytes()):
+            key = key.replace("{arch}", model.gguf_writer.arch)
             model.gguf_writer.add_key_value(key, value, kinds(kind), None if item_kind is None else kinds(item_kind))
 
     model.set_vocab = set_vocab
+
+
+def explained(error: Exception, folder: str) -> str:
+    """Many of the converter's errors say nothing by themselves, so the line that raised one is shown with it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((each for each in reversed(frames) if each.filename.startswith(folder)), frames[-1])
+    said = " ".join(str(error).split())[:200] or "the model's config or weights are not as it expects"
+    return f"{type(error).__name__}: {said}, at `{(frame.line or '')[:120]}` in {Path(frame.filename).name}"
 
 
 def main() -> None:
@@ -47,14 +57,23 @@ def main() -> None:
     construct = converter.ModelBase.__init__
 
     def construct_and_take_over(model: Any, *arguments: Any, **options: Any) -> None:
+        # A draft head was not tuned with its model, and a folder that transformers saved declares one that it lacks.
+        type(model).no_mtp = getattr(model, "supports_mtp_export", False)
         construct(model, *arguments, **options)
+        if hasattr(model, "_SHARED_INPUT_MERGES"):
+            # Only the newest runtimes read Qwen3.5's projections joined, and all read them apart.
+            model._SHARED_INPUT_MERGES = ()
         if mode == "rehearse":
             rehearse(model)
         else:
             supply(model, Path(mode))
 
     converter.ModelBase.__init__ = construct_and_take_over
-    converter.main()
+    try:
+        converter.main()
+    except Exception as error:  # noqa: BLE001 (it is explained, and the process fails)
+        traceback.print_exc()
+        sys.exit(explained(error, folder))
 
 
 if __name__ == "__main__":

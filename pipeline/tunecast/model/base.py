@@ -1,16 +1,21 @@
 """What is known of a base model without loading it."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from tunecast.errors import InputError
 from tunecast.sources.models import read_settings
 from tunecast.store.content import Content, unkeyed
 
-_WRAPPERS = ("base_model.", "model.", "language_model.", "transformer.")
+EXPANDED = ("fp8", "mxfp4", "mlx")
+"""Forms of storage that are read as the 16-bit values that they stand for."""
+_WRAPPERS = ("base_model.", "model.", "language_model.", "transformer.", "module.")
+INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 @dataclass(frozen=True)
@@ -29,17 +34,27 @@ class Layout(BaseModel):
     rounded: list[str]
     """The layers that bitsandbytes would hold in 4 bits."""
     transposed: list[str]
-    """Those that store their weight as (in, out), as GPT-2's do."""
+    """The modules that store their weights as (in, out), as GPT-2's layers and gpt-oss's experts do."""
     embedding: str
     head: str
     tied: bool
+    renamed: dict[str, str] = {}
+    """The model's name for each stored tensor that transformers renames on loading."""
+
+    def name_of(self, stored: str) -> str:
+        return self.renamed.get(canonical(stored), canonical(stored))
+
+    def text(self) -> str:
+        """What a model does not have is left out, so that a new field changes no other model's keys."""
+        return self.model_dump_json(exclude_defaults=True)
 
 
 def canonical(name: str) -> str:
     """One name for a tensor, though checkpoints, model classes and PEFT each wrap it in their own prefixes."""
+    name = INNER_WRAPPERS.sub("", name)
     while wrapper := next((prefix for prefix in _WRAPPERS if name.startswith(prefix)), None):
         name = name.removeprefix(wrapper)
-    return name.replace(".block_sparse_moe.", ".mlp.")
+    return name.replace(".block_sparse_moe.", ".mlp.").replace("vision_tower.vision_model.", "vision_tower.")
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -47,18 +62,42 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return inner if isinstance(inner, dict) else config
 
 
+def storage(config: dict[str, Any]) -> str | None:
+    """The low-bit form of a model's files, if they have one. Only `EXPANDED` and bitsandbytes' are read."""
+    packing = config.get("quantization_config") or config.get("quantization") or {}
+    method = packing.get("quant_method")
+    if packing.get("load_in_4bit"):
+        return "bitsandbytes"
+    if method == "fbgemm_fp8" or (method == "compressed-tensors" and packing.get("format") == "float-quantized"):
+        return "fp8"
+    if packing and not method:
+        return "mlx" if "group_size" in packing and packing.get("mode", "affine") == "affine" else "an unknown method"
+    return "bitsandbytes in 8 bits" if method == "bitsandbytes" else method
+
+
 def stored_in_4bit(folder: Path) -> bool:
-    return bool((read_settings(folder / "config.json").get("quantization_config") or {}).get("load_in_4bit"))
+    return storage(read_settings(folder / "config.json")) == "bitsandbytes"
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for stem, ending in (("model", "safetensors"), ("pytorch_model", "bin")):
+        listed = read_settings(folder / f"{stem}.{ending}.index.json").get("weight_map", {}).values()
+        if files := sorted({folder / name for name in listed} or folder.glob(f"{stem}*.{ending}")):
+            return files
+    return []
 
 
 def safetensors_index(path: Path) -> dict[str, dict[str, Any]]:
     """Each tensor's dtype and shape, and its `start` in the file."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if not 0 < length < min(1e8, path.stat().st_size):
-            raise ValueError("it is not a safetensors file")
-        index = json.loads(file.read(length))
-    index.pop("__metadata__", None)
-    if any(8 + length + entry["data_offsets"][1] > path.stat().st_size for entry in index.values()):
-        raise ValueError("it is cut short")
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if not 0 < length < min(1e8, path.stat().st_size):
+                raise ValueError("it is cut short, or is not a safetensors file")
+            index = json.loads(file.read(length))
+        index.pop("__metadata__", None)
+        if any(8 + length + entry["data_offsets"][1] > path.stat().st_size for entry in index.values()):
+            raise ValueError("it is cut short")
+    except ValueError as error:
+        raise InputError(f"{path} cannot be read: {error}. Copy or download it again.") from error
     return {name: {**entry, "start": 8 + length + entry["data_offsets"][0]} for name, entry in index.items()}

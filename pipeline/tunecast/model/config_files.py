@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from tunecast.model.base import text_config
-from tunecast.model.families import family
+from tunecast.model.families import family, token_tables
 from tunecast.sources.models import read_settings
 
-_LEFT_OUT = ("quantization_config", "_name_or_path", "transformers_version", "_pre_quantization_dtype")
+_LEFT_OUT = ("quantization_config", "quantization", "_name_or_path", "transformers_version", "_pre_quantization_dtype")
 
 
 def pinned(folder: Path, rows: int, dtype: str, tied: bool | None = None) -> dict[str, Any]:
     config = {key: value for key, value in read_settings(folder / "config.json").items() if key not in _LEFT_OUT}
     config = copy.deepcopy(config)
     text = text_config(config)
-    text["vocab_size"] = rows
+    text |= dict.fromkeys(["vocab_size", *token_tables(text).values()], rows)
     _spell_out_rope(text)
     for ours, older in family(text.get("model_type")).spelled_also.items():
         if ours in text:
@@ -39,6 +39,8 @@ def _spell_out_rope(text: dict[str, Any]) -> None:
         return
     if "full_attention" in rope or "sliding_attention" in rope:
         text["rope_parameters"] = rope
+        if not family(text.get("model_type")).flat_rope:
+            return
         if "sliding_attention" in rope:
             text["rope_local_base_freq"] = rope["sliding_attention"].get("rope_theta")
         rope = rope.get("full_attention", {})
@@ -47,6 +49,9 @@ def _spell_out_rope(text: dict[str, Any]) -> None:
         if key in scaling:
             text[key] = scaling.pop(key)
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    if kind == "default" and scaling.keys() - {"rope_type", "type"}:
+        text.setdefault("rope_parameters", rope)
+        return
     if kind == "longrope":
         text.setdefault("original_max_position_embeddings", scaling.get("original_max_position_embeddings"))
         scaling = {"type": kind, "short_factor": scaling["short_factor"], "long_factor": scaling["long_factor"]}

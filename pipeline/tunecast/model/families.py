@@ -1,13 +1,17 @@
 """What Tunecast must know of a model family that its config does not say."""
 
 import fnmatch
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Family:
     flat: bool = False
-    """Its tokens meet only in ordinary attention, so batches need no padding. Tested against the padded path."""
+    """Its tokens meet only in ordinary attention and in `mixer`, so batches need no padding. Each is tested."""
+    mixer: str | None = None
+    """The class of its convolution or recurrence, which is given whole rows."""
     norm: str | None = None
     """The class of its plain RMS norm, which training fuses."""
     mlp: str | None = None
@@ -19,27 +23,59 @@ class Family:
     """Tokens that its tokenizer lists beyond the embedding's rows, as Gemma 3's text models do for images."""
     spelled_also: dict[str, str] = field(default_factory=dict)
     """Settings that the converter reads under an older name, by transformers' name."""
+    flat_rope: bool = False
+    """transformers 4 knows it, and reads the RoPE of its two kinds of layer from flat settings."""
+    capped_unless_told: bool = False
+    """llama.cpp caps its logits at 30 when the file does not say otherwise."""
 
 
 _QWEN = {"num_local_experts": "num_experts"}
+_GEMMA3 = Family(flat=True, overflows_fp16=True, rowless_tokens=1, flat_rope=True)
+_GEMMA4 = Family(flat=True, overflows_fp16=True, capped_unless_told=True)
+_QWEN3_5 = Family(flat=True, mixer="Qwen3_5GatedDeltaNet", mlp="Qwen3_5MLP", overflows_fp16=True)
+_QWEN3_5_MOE = Family(flat=True, mixer="Qwen3_5MoeGatedDeltaNet", overflows_fp16=True, spelled_also=_QWEN)
 FAMILIES = {
     "llama": Family(flat=True, norm="LlamaRMSNorm", mlp="LlamaMLP"),
     "mistral": Family(flat=True, norm="MistralRMSNorm", mlp="MistralMLP"),
+    "ministral3": Family(flat=True, norm="Ministral3RMSNorm", mlp="Ministral3MLP"),
     "mixtral": Family(flat=True, norm="MixtralRMSNorm"),
     "qwen2": Family(flat=True, norm="Qwen2RMSNorm", mlp="Qwen2MLP"),
     "qwen3": Family(flat=True, norm="Qwen3RMSNorm", mlp="Qwen3MLP"),
     "qwen3_moe": Family(flat=True, spelled_also=_QWEN),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
     "qwen*": Family(spelled_also=_QWEN),
     "gemma": Family(always_tied=True),
     "gemma2": Family(flat=True, always_tied=True),
-    "gemma3": Family(flat=True, overflows_fp16=True, rowless_tokens=1),
-    "gemma3_text": Family(flat=True, overflows_fp16=True, rowless_tokens=1),
-    "gemma3*": Family(overflows_fp16=True, rowless_tokens=1),
+    "gemma3": _GEMMA3,
+    "gemma3_text": _GEMMA3,
+    "gemma3*": Family(overflows_fp16=True, rowless_tokens=1, flat_rope=True),
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "gemma4*": Family(overflows_fp16=True, capped_unless_told=True),
+    "gpt_oss": Family(overflows_fp16=True),
+    "granite": Family(flat=True, norm="GraniteRMSNorm", mlp="GraniteMLP"),
+    "granitemoehybrid": Family(flat=True, mixer="GraniteMoeHybridMambaLayer", norm="GraniteMoeHybridRMSNorm"),
+    "lfm2": Family(flat=True, mixer="Lfm2ShortConv", norm="Lfm2RMSNorm"),
+    "olmo2": Family(flat=True, mlp="Olmo2MLP"),
+    "olmo3": Family(flat=True, mlp="Olmo3MLP", flat_rope=True),
+    "smollm3": Family(flat=True, norm="SmolLM3RMSNorm", mlp="SmolLM3MLP"),
     "phi3": Family(flat=True, norm="Phi3RMSNorm"),
     "gpt2": Family(flat=True, spelled_also={"n_positions": "n_ctx"}),
 }
 """By `model_type`. The first pattern that matches counts."""
 
+TOKEN_TABLES = {"embed_tokens_per_layer": "vocab_size_per_layer_input"}
+"""Embeddings besides the input's that may have a row for each token, with the setting that counts their rows."""
+
 
 def family(model_type: str | None) -> Family:
     return next((each for name, each in FAMILIES.items() if fnmatch.fnmatchcase(model_type or "", name)), Family())
+
+
+def token_tables(text_config: Mapping[str, Any]) -> dict[str, str]:
+    """Those of `TOKEN_TABLES` that grow with this model's vocabulary."""
+    rows = text_config.get("vocab_size")
+    return {name: setting for name, setting in TOKEN_TABLES.items() if rows and text_config.get(setting) == rows}

@@ -1,6 +1,7 @@
 """Runs a batch as one flat sequence: no padding, openings that rows share computed once, attention row by row."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import transformers
 from torch.nn import functional
 
 from tunecast.data.packed import Tokens
+from tunecast.model import head, padded
 from tunecast.model.families import family
 
 _NAME = "tunecast_rows"
@@ -29,7 +31,16 @@ class Batch:
     """Where each flat token is in the joined results of those calls, unless they are already in order."""
     predictors: torch.Tensor
     """The flat tokens that precede a trained token, in the order of the rows."""
-    labels: torch.Tensor
+
+    @staticmethod
+    def rows(states: torch.Tensor, group: torch.Tensor | slice) -> torch.Tensor:
+        if isinstance(group, slice):
+            return states[None, group]
+        return states.index_select(0, group.view(-1)).unflatten(0, group.shape)
+
+    def joined(self, results: list[torch.Tensor]) -> torch.Tensor:
+        joined = torch.cat(results) if len(results) > 1 else results[0]
+        return (joined if self.places is None else joined.index_select(0, self.places))[None].contiguous()
 
 
 def _lay_out(inputs: list[list[int]], share: bool) -> tuple[list[int], list[int], dict[int, list[int]]]:
@@ -86,7 +97,6 @@ def flatten(rows: Sequence[Tokens], device: Any, share: bool = True) -> Batch:
         groups,
         None if places == list(range(filled)) else tensor(places),
         tensor([where[index][at - 1] for index, at in trained]),
-        tensor([rows[index].ids[at] for index, at in trained]),
     )
 
 
@@ -107,10 +117,7 @@ def _attend(
     repeats = query.shape[1] // key.shape[1]
     results = []
     for group in batch.groups:
-        if isinstance(group, slice):
-            q, k, v = (states[None, group].transpose(1, 2) for states in by_token)
-        else:
-            q, k, v = (s.index_select(0, group.view(-1)).unflatten(0, group.shape).transpose(1, 2) for s in by_token)
+        q, k, v = (batch.rows(states, group).transpose(1, 2) for states in by_token)
         length = q.shape[2]
         visible: Any = None
         if cap or (window and window < length):
@@ -124,51 +131,53 @@ def _attend(
         else:
             result = _fused_attention(q, k, v, visible, dropout, scale)
         results.append(result.transpose(1, 2).flatten(0, 1))
-    joined = torch.cat(results) if len(results) > 1 else results[0]
-    return (joined if batch.places is None else joined.index_select(0, batch.places))[None].contiguous(), None
+    return batch.joined(results), None
+
+
+def _mix(module: Any, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
+    """A convolution or recurrence runs along each row by itself."""
+    batch, forward = module.flat_batch, type(module).forward
+    return batch.joined([forward(module, batch.rows(hidden_states[0], group)).flatten(0, 1) for group in batch.groups])
 
 
 transformers.AttentionInterface.register(_NAME, _attend)
 
 
 def supports(model: Any) -> bool:
-    both_ways = getattr(model.config.get_text_config(), "use_bidirectional_attention", False)
-    return family(model.config.model_type).flat and not both_ways
+    config = model.config.get_text_config()
+    both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    # Mistral's multimodal class only wraps a language model, where another family's may change its positions.
+    wrapper = config if model.config.model_type == "mistral3" else model.config
+    return family(wrapper.model_type).flat and not both_ways
+
+
+def _mixers(model: Any) -> list[Any]:
+    kind = family(model.config.model_type).mixer
+    return [module for module in model.modules() if type(module).__name__ == kind] if kind else []
 
 
 @contextlib.contextmanager
 def attention_by_row(model: Any) -> Iterator[None]:
     """Must span the backward pass too, since checkpointing runs the layers again there."""
-    config = model.config.get_text_config()
+    config, mixers = model.config.get_text_config(), _mixers(model) if supports(model) else []
     before = config._attn_implementation
     config._attn_implementation = _NAME if supports(model) else before
+    for mixer in mixers:
+        mixer.forward = functools.partial(_mix, mixer)
     try:
         yield
     finally:
         config._attn_implementation = before
+        for mixer in mixers:
+            vars(mixer).pop("forward", None)
 
 
-def hidden_states(model: Any, batch: Batch) -> torch.Tensor:
-    """The last hidden state of each token that precedes a trained one."""
-    decoder = getattr(model.base_model, "language_model", model.base_model)
-    output = decoder(input_ids=batch.ids, position_ids=batch.positions, use_cache=False, batch=batch)
-    return output.last_hidden_state[0].index_select(0, batch.predictors)
-
-
-def logits(model: Any, hidden: torch.Tensor) -> torch.Tensor:
-    scores = model.get_output_embeddings()(hidden).float()
-    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
-    return torch.tanh(scores / cap) * cap if cap else scores
-
-
-def padded_logits(forward: Any, rows: Sequence[Tokens], device: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The plain path, for any architecture: logits and labels of the trained tokens, from a padded batch."""
-    longest = max(len(row.ids) for row in rows)
-
-    def padded(lists: Any) -> torch.Tensor:
-        return torch.tensor([[*values, *[0] * (longest - len(values))] for values in lists], device=device)
-
-    ids, trained = padded(row.ids for row in rows), padded(row.trained for row in rows)[:, 1:].bool()
-    mask = padded([1] * len(row.ids) for row in rows)
-    scores = forward(input_ids=ids, attention_mask=mask, use_cache=False).logits
-    return scores[:, :-1][trained].float(), ids[:, 1:][trained]
+def hidden_states(model: Any, rows: Sequence[Tokens], share: bool = True, one_pass: bool = False) -> torch.Tensor:
+    """The head's input at each token that precedes a trained one, in the order of the rows, for any model."""
+    if not supports(model):
+        return padded.hidden_states(model, rows, one_pass)
+    batch = flatten(rows, model.device, share)
+    for mixer in _mixers(model):
+        mixer.flat_batch = batch
+    hidden = head.inputs_of(model, input_ids=batch.ids, position_ids=batch.positions, batch=batch)
+    return hidden[0].index_select(0, batch.predictors)

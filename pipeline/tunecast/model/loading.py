@@ -1,60 +1,122 @@
 """Loads a base model in the form that training sees, whole or one layer at a time."""
 
+import tempfile
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
+from huggingface_hub.errors import StrictDataclassError
+from transformers import conversion_mapping, core_model_loading
 from transformers.pytorch_utils import Conv1D
 
 from tunecast.errors import InputError
-from tunecast.model import nf4
-from tunecast.model.base import Base, Layout, canonical, stored_in_4bit
+from tunecast.model import adapter_names, by_layer, families, nf4
+from tunecast.model.base import EXPANDED, Base, Layout, canonical
 from tunecast.model.weights import Checkpoint, with_rows
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except (ValueError, KeyError, OSError) as error:
+    except (ValueError, KeyError, OSError, StrictDataclassError) as error:
         if "trust_remote_code" in str(error):
             raise InputError(
                 "The model can be loaded only by running Python code from its repository, which is off by default. "
                 "If you have read that code and trust it, set trust_remote_code=true."
             ) from error
+        said = " ".join(str(error).split())[:200]
         raise InputError(
-            f"transformers {transformers.__version__} cannot read the model's config.json: {str(error).splitlines()[0]}"
+            f"transformers {transformers.__version__} cannot read the model's config.json: {said}"
         ) from error
 
 
-def skeleton(folder: Path, trust_remote_code: bool) -> Any:
+def _auto_class(config: Any, whole: bool = False) -> Any:
+    """transformers' causal class holds the language model alone for some families, and others have no such class."""
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", ()
+    )
+    seeing = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    if not (causal or seeing):
+        raise InputError(f"The architecture {config.model_type} is not a causal language model.")
+    return (
+        transformers.AutoModelForImageTextToText
+        if seeing and (whole or not causal)
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def build(config: Any, trust_remote_code: bool, whole: bool = False) -> Any:
+    """A float32 model with new weights. `whole` asks for its towers even where text needs none."""
+    options = {"trust_remote_code": trust_remote_code, "dtype": torch.float32, **_attention(config)}
+    model = _auto_class(config, whole).from_config(config, **options)
+    return model.eval()
+
+
+def skeleton(folder: Path, trust_remote_code: bool, whole: bool = False) -> Any:
     """The model's modules, with no memory behind their parameters."""
     config = read_config(folder, trust_remote_code)
     try:
         with init_empty_weights():
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, trust_remote_code=trust_remote_code, dtype=torch.float32, **_attention(config)
-            )
-    except ValueError as error:
-        raise InputError(f"The architecture {config.model_type} is not a causal language model.") from error
+            model = build(config, trust_remote_code, whole)
+    except (ValueError, TypeError, ImportError, AttributeError) as error:
+        said = " ".join(str(error).split())[:300]
+        raise InputError(f"transformers cannot build this {config.model_type} from its config.json: {said}") from error
     model.tie_weights()
-    return model.eval()
+    return model
+
+
+def towers(model: Any) -> list[str]:
+    """The modules beside a multimodal model's language model: encoders of images and sound, and their projectors."""
+    if model.config.get_text_config() is model.config:
+        return []
+    text = {model.get_input_embeddings(), model.get_output_embeddings()}
+    parts = set(model.base_model.children())
+    return [
+        name
+        for name, module in model.named_modules()
+        if module in parts and text.isdisjoint(module.modules()) and any(True for _ in module.parameters())
+    ]
+
+
+def token_tables(model: Any) -> list[Any]:
+    """The embeddings besides the input's that have a row for each token."""
+    names = families.token_tables(model.config.get_text_config().to_dict())
+    return [module for name, module in model.named_modules() if name.rpartition(".")[2] in names]
+
+
+def stored_shapes(model: Any) -> dict[str, torch.Tensor]:
+    """Its tensors as checkpoints of its family hold them, without values."""
+    state = {name: torch.empty(value.shape, device="meta") for name, value in model.state_dict().items()}
+    return dict(core_model_loading.revert_weight_conversion(model, state))
+
+
+def _renamed(model: Any) -> dict[str, str]:
+    transforms = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
+    renamings = [each for each in transforms if isinstance(each, core_model_loading.WeightRenaming)]
+    own = set(map(canonical, model.state_dict()))
+    stored = (name for name in (stored_shapes(model) if renamings else ()) if canonical(name) not in own)
+    pairs = ((canonical(name), canonical(core_model_loading.apply_renamings(name, renamings))) for name in stored)
+    return {old: new for old, new in pairs if old != new}
 
 
 def layout_of(model: Any) -> Layout:
     names = {module: canonical(name) for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    linear = {
-        name: each for each, name in names.items() if isinstance(each, torch.nn.Linear | Conv1D) and each is not head
-    }
+    kept = {head, *(module for name in towers(model) for module in model.get_submodule(name).modules())}
+    linear = (name for each, name in names.items() if isinstance(each, torch.nn.Linear | Conv1D) and each not in kept)
     return Layout(
         rounded=sorted(linear),
-        transposed=sorted(name for name, module in linear.items() if isinstance(module, Conv1D)),
+        transposed=sorted(
+            name for each, name in names.items() if isinstance(each, Conv1D) or getattr(each, "is_transposed", False)
+        ),
         embedding=names[embedding],
         head=names[head],
         tied=head.weight is embedding.weight,
+        renamed=_renamed(model),
     )
 
 
@@ -64,41 +126,74 @@ def packable(model: Any) -> int:
     return sum(module.weight.numel() for name, module in model.named_modules() if canonical(name) in rounded)
 
 
-def load(base: Base, rows: int, device: str, dtype: torch.dtype, packed: bool | None = None, fsdp: bool = False) -> Any:
+@dataclass(frozen=True)
+class _OnDisk:
+    """A tensor that is read when transformers slices it."""
+
+    checkpoint: Checkpoint
+    name: str
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.checkpoint.read(self.name)[index]
+
+
+def _kept_in_16_bits(model: Any, checkpoint: Checkpoint) -> list[str]:
+    """Found in the files, since a config may name these layers as an older transformers did."""
+    layout = layout_of(model)
+    packed = {layout.name_of(name) for name in checkpoint.names if checkpoint.in_4bit(name)}
+    linear = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D))
+    return [name for name in linear if f"{canonical(name)}.weight" not in packed]
+
+
+def load(
+    base: Base,
+    rows: int,
+    device: str,
+    dtype: torch.dtype,
+    packed: bool | None = None,
+    fsdp: bool = False,
+    whole: bool = False,
+) -> Any:
     """`packed` keeps NF4 weights in 4 bits, as on a GPU.
 
     On a CPU they are expanded once: that is faster, and an evaluation pass there can repack a bitsandbytes
     layer for good, after which no gradient flows through it.
     """
-    folder = base.weights.path
     packed = device == "cuda" if packed is None else packed
-    prequantized = stored_in_4bit(folder)
     # cuDNN's attention builds a graph for each new shape, and nearly every batch has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    options = _attention(read_config(folder, base.trust_remote_code))
-    if base.form == "nf4" and packed and not prequantized:
+    folder, config = base.weights.path, read_config(base.weights.path, base.trust_remote_code)
+    checkpoint, shape = Checkpoint.of_model(folder), skeleton(folder, base.trust_remote_code, whole)
+    # Loaded as stored, because rounding to NF4 from another 16-bit type would give other values than the merge's.
+    options = {"dtype": "auto", "weights_only": True, "output_loading_info": True, **_attention(config)}
+    options["device_map"] = {"": torch.cuda.current_device() if device == "cuda" else "cpu"}
+    if checkpoint.storage == "bitsandbytes":
+        config.quantization_config["llm_int8_skip_modules"] = _kept_in_16_bits(shape, checkpoint)
+        options["config"] = config
+    elif base.form == "nf4" and packed:
+        head = next(name for name, module in shape.named_modules() if module is shape.get_output_embeddings())
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=base.double_quant,
             bnb_4bit_compute_dtype=dtype,
             bnb_4bit_quant_storage=dtype if fsdp else torch.uint8,
+            llm_int8_skip_modules=[head, *towers(shape)] if towers(shape) else None,
         )
-    # Loaded as stored, because rounding to NF4 from another 16-bit type would give other values than the merge's.
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype="auto",
-        device_map={"": torch.cuda.current_device() if device == "cuda" else "cpu"},
-        trust_remote_code=base.trust_remote_code,
-        weights_only=True,
-        output_loading_info=True,
-        **options,
-    )
+    if checkpoint.storage in EXPANDED:
+        # transformers would keep these forms packed on some machines, where they cannot be trained.
+        vars(shape.config).pop("quantization_config", None)
+        options |= {"config": shape.config, "dtype": torch.float32 if checkpoint.storage == "mlx" else torch.bfloat16}
+        options["state_dict"] = {name: _OnDisk(checkpoint, name) for name in checkpoint.names}
+        model, report = type(shape).from_pretrained(None, **options)
+    else:
+        auto = _auto_class(config, whole)
+        model, report = auto.from_pretrained(folder, trust_remote_code=base.trust_remote_code, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"The model's config declares {len(missing)} tensors that its weights lack, such as {missing[0]}."
         )
-    layout = layout_of(model)
+    layout = layout_of(shape)
     rounded = set() if packed else nf4.rounded_modules(base, layout)
     for name, module in list(model.named_modules()):
         if hasattr(module, "compute_dtype"):
@@ -110,10 +205,11 @@ def load(base: Base, rows: int, device: str, dtype: torch.dtype, packed: bool | 
     if not packed:
         model.is_loaded_in_4bit = model.is_quantized = False
         model.hf_quantizer = model.quantization_method = None
-    _resize(model, rows)
-    if hasattr(embedding := model.get_input_embeddings(), "scalar_embed_scale"):
-        # Gemma's scale is rounded to the stored type on loading, and llama.cpp's is not.
-        embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale, device=model.device)
+    _resize(model, rows, token_tables(model))
+    for module in model.modules():
+        if hasattr(module, "scalar_embed_scale"):
+            # Gemma's scale is rounded to the stored type on loading, and llama.cpp's is not.
+            module.embed_scale = torch.tensor(module.scalar_embed_scale, device=model.device)
     for parameter in model.parameters():
         if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):
             parameter.data = parameter.data.to(dtype)
@@ -123,47 +219,26 @@ def load(base: Base, rows: int, device: str, dtype: torch.dtype, packed: bool | 
 def load_by_layer(base: Base, rows: int) -> Any:
     """A float32 model on the CPU whose decoder layers are read from disk for each pass, and dropped after it."""
     model = skeleton(base.weights.path, base.trust_remote_code)
-    layout, checkpoint = layout_of(model), Checkpoint.of_model(base.weights.path)
+    layout = layout_of(model)
     rounded = nf4.rounded_modules(base, layout)
 
-    def values(name: str) -> torch.Tensor:
-        weight, (module, _, kind) = checkpoint.parameter(name), name.rpartition(".")
+    def as_seen(name: str, weight: torch.Tensor) -> torch.Tensor:
+        module, _, kind = canonical(name).rpartition(".")
         rounds = module in rounded and kind == "weight"
+        weight = with_rows(weight, rows) if module in (layout.embedding, layout.head) else weight
         return nf4.as_training_saw(weight, module, layout, base) if rounds else weight.float()
 
-    layers = [
-        each for each in model.modules() if isinstance(each, transformers.modeling_layers.GradientCheckpointingLayer)
-    ]
-    in_layers = {id(parameter) for layer in layers for parameter in layer.parameters()}
-    names = {}
-    for name, parameter in list(model.named_parameters()):
-        data = torch.zeros(()).expand(parameter.shape) if id(parameter) in in_layers else values(canonical(name))
-        holder, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(holder), attribute, real := torch.nn.Parameter(data, requires_grad=False))
-        names[id(real)] = canonical(name)
-    model.tie_weights()
-    for layer in layers:
-        own = list(layer.parameters())
-
-        def fill(*_: Any, own: list[Any] = own) -> None:
-            for parameter in own:
-                parameter.data = values(names[id(parameter)])
-
-        def drop(*_: Any, own: list[Any] = own) -> None:
-            for parameter in own:
-                parameter.data = torch.zeros(()).expand(parameter.shape)
-
-        layer.register_forward_pre_hook(fill)
-        layer.register_forward_hook(drop)
-    _resize(model, rows)
+    by_layer.fill(model, Checkpoint.of_model(base.weights.path), as_seen, token_tables(model))
+    _resize(model, rows, [])
     return model
 
 
 def with_adapter(model: Any, folder: Path) -> Any:
     import peft
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), tempfile.TemporaryDirectory(prefix="tunecast-") as scratch:
         warnings.filterwarnings("error", "Found missing adapter keys")
+        folder = adapter_names.fitted(folder, model, Path(scratch))
         try:
             return peft.PeftModel.from_pretrained(model, str(folder), torch_device=str(model.device)).eval()
         except (UserWarning, RuntimeError, ValueError) as error:
@@ -185,8 +260,8 @@ def _expanded(module: Any, dtype: torch.dtype) -> torch.nn.Linear:
     return linear
 
 
-def _resize(model: Any, rows: int) -> None:
+def _resize(model: Any, rows: int, tables: list[Any]) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    for parameter in {embedding.weight, *head.parameters()}:
+    for parameter in {embedding.weight, *head.parameters(), *(table.weight for table in tables)}:
         parameter.data = with_rows(parameter.data, rows)
     embedding.num_embeddings = head.out_features = model.config.get_text_config().vocab_size = rows

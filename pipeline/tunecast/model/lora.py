@@ -11,7 +11,9 @@ import torch
 
 from tunecast.config.schema import Recipe
 from tunecast.errors import InputError
+from tunecast.model import loading
 
+EVERY_LAYER, EXPERTS = "all-linear", "experts"
 UNLEARNED_BELOW = 0.2
 """A token whose embedding is shorter than this part of the median was never seen in pre-training."""
 
@@ -41,29 +43,52 @@ def attach(model: Any, recipe: Recipe, new_tokens: Mapping[int, Sequence[int]], 
     return adapted
 
 
-def with_lora(model: Any, recipe: Recipe, token_rows: Any = None) -> Any:
-    everything = recipe.target_modules == ["all-linear"]
-    modules = [name for name, _ in model.named_modules()]
+def expert_stacks(model: Any) -> list[str]:
+    """The parameters that each hold one matrix for every expert of a layer."""
+    return [name for name, each in model.named_parameters() if each.ndim == 3 and name.split(".")[-2] == EXPERTS]
+
+
+def leaves_out_experts(adapted: Any) -> bool:
+    names = [name for name, _ in adapted.named_parameters() if f".{EXPERTS}." in name]
+    return bool(names) and not any("lora_" in name for name in names)
+
+
+def _refuse_unknown(model: Any, recipe: Recipe) -> None:
+    modules = [f".{name}" for name, _ in model.named_modules()]
     if "lm_head" in recipe.target_modules:
         raise InputError("TRL's trainer cannot put LoRA on lm_head. Move it to train.modules_to_save.")
-    experts = (
-        {"w1", "w2", "w3", "gate_proj", "up_proj", "down_proj"} if any(".experts" in name for name in modules) else ()
-    )
+    # PEFT takes the names that a layer's experts had before transformers 5 stacked them.
+    older = ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj") if expert_stacks(model) else ()
     for setting, wanted in (("target_modules", recipe.target_modules), ("modules_to_save", recipe.modules_to_save)):
         for name in wanted:
-            if name not in ("all-linear", *experts) and not any(f".{each}".endswith(f".{name}") for each in modules):
+            if name not in (EVERY_LAYER, *older) and not any(each.endswith(f".{name}") for each in modules):
                 leaves = sorted(
                     {key.rpartition(".")[2] for key, each in model.named_modules() if hasattr(each, "weight")}
                 )
                 raise InputError(f"train.{setting} names {name}, which the model lacks. It has: {', '.join(leaves)}.")
-    seeing = any(re.search("vision|multi_modal", name) for name in modules)
+
+
+def _left_alone(model: Any) -> str | None:
+    """Text never reaches a tower, and Mamba's kernels read two of its layers' weights without calling them."""
+    patterns = [rf"{re.escape(name)}\..*" for name in loading.towers(model)]
+    for name, module in model.named_modules():
+        if "Mamba" in type(module).__name__ and hasattr(module, "conv1d"):
+            patterns.append(rf"{re.escape(name)}\.(out_proj|dt_proj)")
+    return "|".join(patterns) or None
+
+
+def with_lora(model: Any, recipe: Recipe, token_rows: Any = None) -> Any:
+    _refuse_unknown(model, recipe)
+    stacks = expert_stacks(model) if EXPERTS in recipe.target_modules else []
+    targets = [name for name in recipe.target_modules if not (stacks and name == EXPERTS)]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=recipe.rank,
         lora_alpha=int(recipe.alpha) if recipe.alpha == int(recipe.alpha) else recipe.alpha,
         lora_dropout=recipe.lora_dropout,
-        target_modules="all-linear" if everything else recipe.target_modules,
-        exclude_modules=".*(vision|multi_modal).*" if seeing else None,
+        target_modules=EVERY_LAYER if targets == [EVERY_LAYER] else targets,
+        target_parameters=sorted({".".join(name.split(".")[-2:]) for name in stacks}) or None,
+        exclude_modules=_left_alone(model),
         use_rslora=recipe.use_rslora,
         use_dora=recipe.use_dora,
         modules_to_save=list(recipe.modules_to_save) or None,

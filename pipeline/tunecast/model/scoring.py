@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tunecast.data.packed import Tokens
-from tunecast.model import flat
+from tunecast.model import flat, head, padded
 
 
 def batches(lengths: Sequence[int], tokens: int) -> Iterator[slice]:
@@ -25,16 +25,16 @@ def batches(lengths: Sequence[int], tokens: int) -> Iterator[slice]:
 @torch.no_grad()
 def log_probabilities(model: Any, rows: Sequence[Tokens]) -> Iterator[torch.Tensor]:
     """For each row, the distribution over the vocabulary at each of its trained tokens."""
-    if not flat.supports(model):
-        for row in rows:
-            yield flat.padded_logits(model, [row], model.device)[0].log_softmax(-1)
+    try:
+        with flat.attention_by_row(model):
+            hidden = flat.hidden_states(model, rows)
+    except head.Inseparable:
+        yield from (padded.own_logits(model, [row]).log_softmax(-1) for row in rows)
         return
-    with flat.attention_by_row(model):
-        hidden = flat.hidden_states(model, flat.flatten(rows, model.device))
     counts = [sum(row.trained[1:]) for row in rows]
     by_row = hidden.split(counts)
     for part in batches(counts, 256):
-        yield from flat.logits(model, torch.cat(by_row[part])).log_softmax(-1).split(counts[part])
+        yield from head.logits(model, torch.cat(by_row[part])).log_softmax(-1).split(counts[part])
 
 
 @torch.no_grad()

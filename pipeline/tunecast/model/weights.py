@@ -4,95 +4,136 @@ The `safetensors` package maps a whole file, and the pages that were read then c
 """
 
 import json
+import math
 import pickle
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tunecast.errors import InputError
-from tunecast.model import nf4
-from tunecast.model.base import canonical, safetensors_index
+from tunecast.model import nf4, packing
+from tunecast.model.base import EXPANDED, safetensors_index, storage, weight_files
 from tunecast.sources.models import read_settings
 
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64,
-    "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+    "I32": torch.int32, "U32": torch.uint32, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
 }  # fmt: skip
-EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(w[123]|gate_proj|up_proj|down_proj)\.weight")
-EXPERT_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+PIECE_VALUES = 2**24
 _PART_OF_4BIT = re.compile(r"\.(absmax|quant_map|nested_absmax|nested_quant_map|quant_state\.bitsandbytes__\w+)$")
+_FOR_ACTIVATIONS = re.compile(r"[._](activation_scale|input_scale(_ub)?|[kv]_scale)$")
 
 
 class Checkpoint:
-    """Tensors that are stored in bitsandbytes' 4-bit form read as the values that they stand for."""
+    """Tensors that are stored in a low-bit form read as the values that they stand for, under their plain names."""
 
-    def __init__(self, files: Sequence[Path]) -> None:
+    def __init__(self, files: Sequence[Path], config: Mapping[str, Any] | None = None) -> None:
         self._stored: dict[str, dict[str, Any]] = {}
         for file in files:
             self._stored |= _index(file)
-        self.names = sorted(name for name in self._stored if not _PART_OF_4BIT.search(name))
-        self.by_canonical = {canonical(name): name for name in self.names}
+        config = dict(config or {})
+        self.storage, self._settings = storage(config), config.get("quantization_config") or config.get("quantization")
+        self.parts = dict(self._packed()) if self.storage in EXPANDED else {}
+        """For each tensor in one of the `EXPANDED` forms, the stored ones that make it."""
+        hidden = {part for parts in self.parts.values() for part in parts}
+        hidden |= set(filter(_FOR_ACTIVATIONS.search, self._stored if self.storage == "fp8" else ()))
+        self.names = sorted(
+            {name for name in self._stored.keys() - hidden if not _PART_OF_4BIT.search(name)} | {*self.parts}
+        )
 
     @classmethod
     def of_model(cls, folder: Path) -> "Checkpoint":
-        for stem, ending in (("model", "safetensors"), ("pytorch_model", "bin")):
-            listed = read_settings(folder / f"{stem}.{ending}.index.json").get("weight_map", {}).values()
-            if files := sorted({folder / name for name in listed} or folder.glob(f"{stem}*.{ending}")):
-                return cls(files)
-        raise InputError(f"{folder} holds no weights.")
+        if not (files := weight_files(folder)):
+            raise InputError(f"{folder} holds no weights.")
+        return cls(files, read_settings(folder / "config.json"))
+
+    def _packed(self) -> Iterator[tuple[str, tuple[str, ...]]]:
+        for name, entry in self._stored.items():
+            module = name.removesuffix(".weight")
+            if self.storage == "mxfp4" and name.endswith("_blocks"):
+                plain = name.removesuffix("_blocks")
+                yield plain, (name, f"{plain}_scales")
+            elif self.storage == "mlx" and entry.get("dtype") == "U32":
+                yield name, (name, f"{module}.scales", f"{module}.biases")
+            elif entry.get("dtype") in ("F8_E4M3", "F8_E5M2"):
+                scales = [f"{name}_scale_inv", f"{name}_scale", f"{module}.scale", f"{module}.qscale_weight"]
+                yield name, (name, next(filter(self._stored.__contains__, scales), scales[0]))
+
+    def in_4bit(self, name: str) -> bool:
+        return f"{name}.absmax" in self._stored
 
     def _packing(self, name: str) -> dict[str, torch.Tensor]:
-        if f"{name}.absmax" not in self._stored:
+        if not self.in_4bit(name):
             return {}
-        return {key[len(name) + 1 :]: self._raw(key) for key in self._stored if key.startswith(name + ".")}
+        return {key[len(name) + 1 :]: self.raw(key) for key in self._stored if key.startswith(name + ".")}
+
+    def _group(self, name: str) -> int:
+        assert self._settings
+        own = self._settings.get(name.removesuffix(".weight"))
+        return int((own if isinstance(own, dict) else self._settings)["group_size"])
 
     def shape(self, name: str) -> tuple[int, ...]:
         for key, state in self._packing(name).items():
             if key.startswith("quant_state"):
                 return tuple(json.loads(bytes(state.tolist()))["shape"])
+        if name in self.parts and self.storage != "fp8":
+            *outer, groups = self.entry(self.parts[name][1])["shape"]
+            return (*outer, groups * self._group(name)) if self.storage == "mlx" else (outer[0], groups * 32, outer[1])
         return tuple(self._stored[name]["shape"])
 
-    def read(self, name: str) -> torch.Tensor:
-        if packing := self._packing(name):
+    def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
+        if packed := self._packing(name):
             from bitsandbytes.functional import QuantState
 
-            return nf4.expand(self._raw(name), QuantState.from_dict(packing, torch.device("cpu")))
-        return self._raw(name)
+            return nf4.expand(self.raw(name), QuantState.from_dict(packed, torch.device("cpu")))[rows]
+        if name not in self.parts:
+            return self.raw(name, rows)
+        if self.storage == "fp8":
+            codes, scales = map(self.raw, self.parts[name])
+            return packing.from_fp8(codes, scales, (self._settings or {}).get("weight_block_size"))[rows]
+        codes, scales, *biases = (self.raw(part, rows) for part in self.parts[name])
+        return (
+            packing.from_mlx(codes, scales, biases[0], self._group(name))
+            if biases
+            else packing.from_mxfp4(codes, scales)
+        )
 
-    def parameter(self, name: str) -> torch.Tensor:
-        """By canonical name. transformers 5 holds a layer's experts in one tensor, and checkpoints one by one."""
-        if name in self.by_canonical:
-            return self.read(self.by_canonical[name])
-        layer, _, part = name.rpartition(".")
-        experts: dict[int, dict[str, str]] = {}
-        for key, stored in self.by_canonical.items():
-            if (found := EXPERT.fullmatch(key)) and found[1] == layer:
-                experts.setdefault(int(found[2]), {})[EXPERT_PARTS.get(found[3], found[3])] = stored
-        if not experts:
-            raise InputError(f"The model's config declares {name}, but its weights have no such tensor.")
-        parts = ["gate_proj", "up_proj"] if part == "gate_up_proj" else [part]
-        return torch.stack([torch.cat([self.read(experts[at][each]) for each in parts]) for at in sorted(experts)])
+    def pieces(self, name: str) -> Iterator[torch.Tensor]:
+        """A large tensor, some rows at a time."""
+        count, *row = self.shape(name) or (1,)
+        step = max(1, PIECE_VALUES // max(1, math.prod(row)))
+        if count <= step or self.in_4bit(name) or (name in self.parts and self.storage == "fp8"):
+            return iter([self.read(name)])
+        return (self.read(name, slice(start, start + step)) for start in range(0, count, step))
 
-    def _raw(self, name: str) -> torch.Tensor:
-        entry = self._stored[name]
+    def entry(self, name: str) -> dict[str, Any]:
+        if name not in self._stored:
+            raise InputError(f"The weights are stored as {self.storage}, and lack the scales {name}.")
+        return self._stored[name]
+
+    def raw(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
+        entry = self.entry(name)
         if "tensor" in entry:
-            return entry["tensor"].clone()
-        if entry["dtype"] not in DTYPES:
-            raise InputError(f"{name} is stored as {entry['dtype']}. Use the model's 16-bit release.")
-        tensor = torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]])
+            return (entry["tensor"][rows] if entry["shape"] else entry["tensor"]).clone()
+        if entry["dtype"] not in DTYPES or (entry["dtype"].startswith("F8") and self.storage != "fp8"):
+            raise InputError(f"{name} is stored as {entry['dtype']}, which config.json does not declare.")
+        shape, dtype = list(entry["shape"]), DTYPES[entry["dtype"]]
+        wanted = range(shape[0] if shape else 1)[rows]
+        tensor = torch.empty([len(wanted), *shape[1:]] if shape else [], dtype=dtype)
         with entry["file"].open("rb") as file:
-            file.seek(entry["start"])
+            file.seek(entry["start"] + wanted.start * math.prod(shape[1:]) * dtype.itemsize)
             file.readinto(raw_bytes(tensor))
         return tensor
 
 
 def _index(file: Path) -> dict[str, dict[str, Any]]:
+    if file.suffix == ".safetensors":
+        return {name: {**entry, "file": file} for name, entry in safetensors_index(file).items()}
     try:
-        if file.suffix == ".safetensors":
-            return {name: {**entry, "file": file} for name, entry in safetensors_index(file).items()}
         tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(f"{file} holds pickled code besides tensors, which Tunecast never runs.") from error
@@ -109,5 +150,13 @@ def with_rows(table: torch.Tensor, rows: int) -> torch.Tensor:
     """An embedding or head with `rows` rows. New ones start at the mean, where they change no prediction much."""
     if len(table) >= rows:
         return table[:rows]
-    mean = torch.stack([part.float().sum(0) for part in table.split(4096)]).sum(0) / len(table)
-    return torch.cat([table, mean.to(table.dtype).expand(rows - len(table), *table.shape[1:])])
+    return torch.cat([table, mean_row([table]).expand(rows - len(table), *table.shape[1:])])
+
+
+def mean_row(pieces: Iterable[torch.Tensor]) -> torch.Tensor:
+    """As a table of one row."""
+    sums, count = [], 0
+    for piece in pieces:
+        sums += [part.float().sum(0) for part in piece.split(4096)]
+        count += len(piece)
+    return (torch.stack(sums).sum(0) / count).to(piece.dtype)[None]

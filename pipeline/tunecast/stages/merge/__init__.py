@@ -90,12 +90,17 @@ class Merge(Stage[HalfFacts]):
     dtype: str
 
     def run(self, out: Path, log: Path) -> HalfFacts:
-        import torch
-
         from tunecast.model import hardware
-        from tunecast.stages.merge import merging
 
         hardware.reuse_freed_memory(any_size=True)
+        return self.write(out, Chat.load(self.tokenizer.path).end_of_turn_id)
+
+    def write(self, out: Path, end_of_turn: int | None) -> HalfFacts:
+        import torch
+
+        from tunecast.model.weights import Checkpoint
+        from tunecast.stages.merge import merging
+
         layout = Layout.model_validate_json(self.layout.path.read_bytes())
         source = self.model_config.path
         # fp16 keeps three more bits of the adapter's change than bf16.
@@ -111,7 +116,11 @@ class Merge(Stage[HalfFacts]):
             dtype = "bfloat16"
             tied = merging.merge(self.base, adapter, layout, self.rows, torch.bfloat16, out)
         config = config_files.pinned(source, self.rows, dtype, tied)
-        config_files.write(out, config, source, Chat.load(self.tokenizer.path).end_of_turn_id)
+        if any(name.endswith("_blocks") for name in Checkpoint.of_model(out).names):
+            config["quantization_config"] = models.read_settings(self.base.weights.path / "config.json")[
+                "quantization_config"
+            ]
+        config_files.write(out, config, source, end_of_turn)
         for file in [
             *files.listing(self.tokenizer.path).values(),
             *(source.glob("*.py") if "auto_map" in config else ()),

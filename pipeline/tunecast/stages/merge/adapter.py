@@ -10,9 +10,14 @@ import torch
 
 from tunecast.errors import InputError
 from tunecast.model.base import Layout, canonical
-from tunecast.model.weights import EXPERT, EXPERT_PARTS, Checkpoint
+from tunecast.model.weights import Checkpoint
 from tunecast.sources.models import read_settings
 
+_EXPERT = re.compile(
+    r"(.+\.experts)\.(?:(\d+)\.(w[123]|gate_proj|up_proj|down_proj)\.weight|((?:gate_up|up|down)_proj))"
+)
+"""One expert's matrix, or a stack of all of them."""
+_EXPERT_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _PARTS = re.compile(
     r"(.+?)\.(lora_A\.weight|lora_B\.weight|lora_B\.bias|lora_embedding_A|lora_embedding_B"
     r"|lora_magnitude_vector(?:\.weight)?|(?:token_adapter\.)?trainable_tokens_delta)"
@@ -20,7 +25,9 @@ _PARTS = re.compile(
 
 
 class Adapter:
-    def __init__(self, folder: Path, layout: Layout) -> None:
+    def __init__(self, folder: Path, layout: Layout, shapes_only: bool = False) -> None:
+        """With `shapes_only` it takes weights without values, which shows at no cost whether it fits them."""
+        self._shapes_only = shapes_only
         self.config = read_settings(folder / "adapter_config.json")
         self.layout = layout
         self._tensors = Checkpoint([folder / "adapter_model.safetensors"])
@@ -44,6 +51,13 @@ class Adapter:
     def unplaced(self) -> list[str]:
         """The tensors that no call of `apply` has used."""
         return sorted(self._unused)
+
+    def refuse_unplaced(self) -> None:
+        if lost := self.unplaced():
+            raise InputError(
+                f"{len(lost)} of the adapter's tensors belong to no weight of the base model, such as {lost[0]}. "
+                "It was trained on another base model."
+            )
 
     def changes(self, name: str) -> bool:
         return name in self._whole or name.rpartition(".")[0] in self._modules or bool(self._fused(name))
@@ -85,6 +99,7 @@ class Adapter:
         parts = self._modules.get(module, {})
         if kind == "bias" and "lora_B.bias" in parts:
             weight += self._take(parts["lora_B.bias"]) * self.scale(module)
+        self._apply_to_experts(name, weight)
         if kind != "weight":
             return weight
         if "trainable_tokens_delta" in parts:
@@ -92,13 +107,12 @@ class Adapter:
         # As the (out, in) view that LoRA's factors are made for.
         embeds = "lora_embedding_A" in parts
         view = weight.T if embeds or module in self.layout.transposed else weight
-        if embeds or "lora_A" in parts:
+        if embeds or "lora_A" in parts or "lora_B" in parts:
             down, up = self.factors(module)
             self._fitting(self._paths[module], torch.empty(len(up), down.shape[1], device="meta"), view.shape)
             view.addmm_(up, down, alpha=self.scale(module))
         if "lora_magnitude_vector" in parts:
             view *= (self._take(parts["lora_magnitude_vector"]) / view.norm(dim=1)).view(-1, 1)
-        self._apply_to_expert(name, weight)
         return weight
 
     def factors(self, module: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -121,29 +135,32 @@ class Adapter:
 
     def _fused(self, name: str) -> list[str]:
         """PEFT nests one wrapper for each of a layer's two stacks of experts."""
-        found = EXPERT.fullmatch(name)
+        found = _EXPERT.fullmatch(name)
         return [each for each in (found[1], f"{found[1]}.base_layer") if each in self._modules] if found else []
 
-    def _apply_to_expert(self, name: str, weight: torch.Tensor) -> None:
+    def _apply_to_experts(self, name: str, weight: torch.Tensor) -> None:
         modules = self._fused(name)
-        if not modules or not (found := EXPERT.fullmatch(name)):
+        if not modules or not (found := _EXPERT.fullmatch(name)):
             return
-        expert, part = int(found[2]), EXPERT_PARTS.get(found[3], found[3])
-        stack = "down_proj" if part == "down_proj" else "gate_up_proj"
+        part = found[4] or _EXPERT_PARTS.get(found[3], found[3])
         targets = self.config.get("target_parameters") or ()
+        gated = not any(target.rpartition(".")[2] == "up_proj" for target in targets)
+        stack = "gate_up_proj" if gated and part != "down_proj" else part
         if len(modules) == 1 and not any(target.endswith(stack) for target in targets):
             return
-        module = modules[-1] if stack == "gate_up_proj" else modules[0]
+        module = modules[0] if stack == "down_proj" else modules[-1]
         down, up = self.factors(module)
         ranks = self.config.get("rank_pattern") or {}
         path = f"{self._paths[module].replace('.base_layer', '')}.{stack}"
         rank = next((r for key, r in ranks.items() if re.fullmatch(rf"(.*\.)?({key})", path)), self.config["r"])
         count = len(down) // rank
-        down, up = down.view(count, rank, -1)[expert], up.view(len(up), rank, count)[:, :, expert]
-        if stack == "gate_up_proj":
-            up = up.chunk(2)[part == "up_proj"]
-        self._fitting(path, torch.empty(len(up), down.shape[1], device="meta"), weight.shape)
-        weight.addmm_(up, down, alpha=self.scale(module, f".{stack}", count))
+        down, up = down.view(count, rank, -1), up.view(len(up), rank, count).permute(2, 0, 1)
+        view = weight.mT if found[1] in self.layout.transposed else weight
+        if found[2]:
+            view, down, up = view[None], down[int(found[2]) :][:1], up[int(found[2]) :][:1]
+            up = up if stack == part else up.chunk(2, 1)[part == "up_proj"]
+        self._fitting(path, torch.empty(*up.shape[:2], down.shape[2], device="meta"), view.shape)
+        view.baddbmm_(up, down, alpha=self.scale(module, f".{stack}", count))
 
     def _token_ids(self, module: str) -> Any:
         listed = self.config["trainable_token_indices"]
@@ -155,6 +172,8 @@ class Adapter:
 
     def _take(self, stored: str) -> torch.Tensor:
         self._unused.discard(stored)
+        if self._shapes_only:
+            return torch.empty(self._tensors.shape(stored), device="meta")
         return self._tensors.read(stored).float()
 
     @staticmethod

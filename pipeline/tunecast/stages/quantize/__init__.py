@@ -9,13 +9,15 @@ from tunecast import processes, progress
 from tunecast.engine.run import Run
 from tunecast.engine.stage import Facts, Keep, Made, Stage
 from tunecast.engine.step import step
+from tunecast.errors import StageError
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.stages.imatrix import IMATRIX
 from tunecast.stages.values import MODEL, File
 from tunecast.store.content import Content
 
-_STEP = re.compile(r"\[\s*(\d+)/\s*(\d+)\]")
+_STEP = re.compile(r"\[\s*(\d+)/\s*(\d+)\]\s*(\S+)")
+_MXFP4 = 39
 _FALLBACK = re.compile(r"(\S+\.weight)\s.*not divisible.*falling back to\s+(\w+)", re.IGNORECASE)
 
 
@@ -55,17 +57,30 @@ class Quantize(Stage[QuantizeFacts]):
     runtime: Runtime
 
     def run(self, out: Path, log: Path) -> QuantizeFacts:
+        reached = [""]
+
         def show(line: str) -> None:
             if step := _STEP.match(line):
+                reached[0] = step[3]
                 progress.update(f"quantizing to {self.quant}", int(step[1]), int(step[2]), "tensor")
 
         lines = []
         if self.quant == self.model_type:
             shutil.copyfile(self.model.path, out / MODEL)
         else:
-            matrix = ["--imatrix", self.imatrix.path] if self.imatrix else []
-            command = [self.runtime.program("llama-quantize"), *matrix, self.model.path, out / MODEL, self.quant]
-            lines = processes.run("llama-quantize", command, log, on_line=show)
+            options: list[object] = ["--imatrix", self.imatrix.path] if self.imatrix else []
+            for tensor in headers.read(self.model.path).tensors:
+                options += ["--tensor-type", f"^{re.escape(tensor.name)}$=mxfp4"] * (tensor.kind == _MXFP4)
+            command = [self.runtime.program("llama-quantize"), *options, self.model.path, out / MODEL, self.quant]
+            try:
+                lines = processes.run("llama-quantize", command, log, on_line=show)
+            except StageError as error:
+                if "data validation failed" not in str(error):
+                    raise
+                raise StageError(
+                    f"{reached[0]} has a value too large for {self.quant}, whose 16-bit floats end at 65,504. "
+                    "Choose BF16 in its place in export.quants."
+                ) from error
         header = headers.read(out / MODEL)
         if self.imatrix:
             # The program records where the matrix was, and a path is no part of the model.

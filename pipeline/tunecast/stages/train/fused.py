@@ -7,6 +7,7 @@ import bitsandbytes
 import torch
 from peft.tuners import lora
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
 from tunecast.model.families import FAMILIES
 
@@ -22,7 +23,7 @@ def _weight(layer: Any) -> Any:
     """A packed weight is expanded for one product, and not kept."""
     weight = layer.base_layer.weight
     if not isinstance(layer.base_layer, bitsandbytes.nn.Linear4bit):
-        return weight
+        return weight.T if isinstance(layer.base_layer, Conv1D) else weight
     return bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state).to(_dtype(layer))
 
 
@@ -107,7 +108,7 @@ def _by_token(function: Any, module: Any, layers: list[Any], x: Any) -> Any:
 def _is_plain(layer: Any) -> bool:
     return (
         type(layer) in (lora.Linear, lora.Linear4bit)
-        and type(layer.base_layer) in (torch.nn.Linear, bitsandbytes.nn.Linear4bit)
+        and type(layer.base_layer) in (torch.nn.Linear, Conv1D, bitsandbytes.nn.Linear4bit)
         and isinstance(layer.lora_dropout["default"], torch.nn.Identity)
         and not layer.lora_variant
     )
@@ -118,11 +119,14 @@ def fuse(model: Any) -> None:
         kind = type(module).__name__
         if _is_plain(module):
             module.forward = functools.partial(_by_token, _Linear, module, [module])
-            if (weight := module.base_layer.weight).is_cpu and weight.dtype == torch.float32:
+            weight = module.base_layer.weight
+            if weight.is_cpu and weight.dtype == torch.float32 and not isinstance(module.base_layer, Conv1D):
                 # MKL's forward product is faster on a weight that is laid out column by column.
                 weight.data = weight.data.T.contiguous().T
         elif kind in _GATED_MLPS and module.config.hidden_act == "silu":
             if all(map(_is_plain, layers := [module.gate_proj, module.up_proj, module.down_proj])):
                 module.forward = functools.partial(_by_token, _GatedMlp, module, layers)
+        elif kind == "NewGELUActivation":
+            module.forward = functools.partial(functional.gelu, approximate="tanh")
         elif kind in _RMS_NORMS and not module.weight.requires_grad:
             module.forward = lambda x, norm=module: _RmsNorm.apply(x, norm.weight, norm.variance_epsilon)

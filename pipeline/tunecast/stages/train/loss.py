@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tunecast.data.packed import Tokens
-from tunecast.model import flat
+from tunecast.model import flat, head, padded
 
 LOGITS_PER_CHUNK = 2**24
 
@@ -17,22 +17,26 @@ class _FrozenHead(torch.autograd.Function):
     """Takes each chunk's gradient while its logits are at hand, so they are neither kept nor computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Any, weight: Any, labels: Any, chunk: int) -> Any:
+    def forward(ctx: Any, hidden: Any, weight: Any, labels: Any, chunk: int, finish: head.Finish) -> Any:
         total = torch.zeros((), device=hidden.device)
         grads = []
         for states, wanted in zip(hidden.to(weight.dtype).split(chunk), labels.split(chunk), strict=True):
-            scores = (states @ weight.T).log_softmax(-1, dtype=torch.float32)
+            logits = states @ weight.T
+            logits = logits if finish == head.Finish() else finish(logits.float())
+            scores = logits.log_softmax(-1, dtype=torch.float32)
             rows = torch.arange(len(wanted), device=wanted.device)
             total -= scores[rows, wanted].sum()
             if ctx.needs_input_grad[0]:
                 scores.exp_()[rows, wanted] -= 1
+                if finish.cap:
+                    scores *= 1 - logits.div_(finish.cap).square_()
                 grads.append(scores.to(weight.dtype) @ weight)
-        ctx.grads = grads
+        ctx.grads, ctx.scale = grads, finish.scale
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-        return torch.cat(ctx.grads).float() * grad, None, None, None
+        return torch.cat(ctx.grads).float() * (grad * ctx.scale), None, None, None, None
 
 
 def flat_loss(model: Any, rows: Sequence[Tokens], share: bool, sharded: bool = False) -> torch.Tensor:
@@ -40,22 +44,24 @@ def flat_loss(model: Any, rows: Sequence[Tokens], share: bool, sharded: bool = F
 
     Each call of a `sharded` head is an exchange between all processes, so each process calls it exactly once.
     """
-    batch = flat.flatten(rows, model.device, share)
-    hidden, head = flat.hidden_states(model, batch), model.get_output_embeddings()
-    config = model.config.get_text_config()
-    chunk = len(hidden) if sharded else max(128, LOGITS_PER_CHUNK // config.vocab_size)
-    plain = type(head) is torch.nn.Linear and head.bias is None and not head.weight.requires_grad
-    if plain and not (sharded or getattr(config, "final_logit_softcapping", None)):
-        return _FrozenHead.apply(hidden, head.weight, batch.labels, chunk)
+    try:
+        hidden = flat.hidden_states(model, rows, share, one_pass=sharded)
+    except head.Inseparable:
+        return padded_loss(model, rows)
+    wanted, layer = padded.labels(rows, model.device), model.get_output_embeddings()
+    chunk = len(hidden) if sharded else max(128, LOGITS_PER_CHUNK // model.config.get_text_config().vocab_size)
+    if type(layer) is torch.nn.Linear and layer.bias is None and not (layer.weight.requires_grad or sharded):
+        return _FrozenHead.apply(hidden, layer.weight, wanted, chunk, head.finish_of(model))
 
     def chunk_loss(states: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return functional.cross_entropy(flat.logits(model, states), labels, reduction="sum")
+        return functional.cross_entropy(head.logits(model, states), labels, reduction="sum")
 
     if len(hidden) <= chunk:
-        return chunk_loss(hidden, batch.labels)
-    pairs = zip(hidden.split(chunk), batch.labels.split(chunk), strict=True)
+        return chunk_loss(hidden, wanted)
+    pairs = zip(hidden.split(chunk), wanted.split(chunk), strict=True)
     return torch.stack([checkpoint(chunk_loss, *pair, use_reentrant=False) for pair in pairs]).sum()
 
 
-def padded_loss(forward: Any, rows: Sequence[Tokens], device: Any) -> torch.Tensor:
-    return functional.cross_entropy(*flat.padded_logits(forward, rows, device), reduction="sum")
+def padded_loss(model: Any, rows: Sequence[Tokens]) -> torch.Tensor:
+    """By the model's own forward and head."""
+    return functional.cross_entropy(padded.own_logits(model, rows), padded.labels(rows, model.device), reduction="sum")

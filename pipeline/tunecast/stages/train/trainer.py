@@ -12,7 +12,6 @@ import trl
 from tunecast import progress
 from tunecast.data.packed import Packed, Tokens
 from tunecast.errors import StageError
-from tunecast.model import flat
 from tunecast.stages.train import loss
 from tunecast.stages.train.job import Schedule
 
@@ -29,13 +28,11 @@ class Trainer(trl.SFTTrainer):
         self.samples, self.schedule = samples, schedule
         self.micro_batch, self.may_checkpoint = micro_batch, may_checkpoint
         self.inner = self.model.get_base_model()
-        forward, share = self.inner.forward, not _has_dropout(self.model)
+        share = not _has_dropout(self.model)
 
         # The loss is the model's own forward, so that DDP's and FSDP's wrappers and autocast all see it.
         def summed_loss(rows: Sequence[Tokens], **_: Any) -> torch.Tensor:
-            if flat.supports(self.inner):
-                return loss.flat_loss(self.inner, rows, share, sharded=self.is_fsdp_enabled)
-            return loss.padded_loss(forward, rows, self.inner.device)
+            return loss.flat_loss(self.inner, rows, share, sharded=self.is_fsdp_enabled)
 
         self.inner.forward = summed_loss
         if self.args.fp16 and self.args.use_cpu:

@@ -1,0 +1,67 @@
+"""Gives an adapter's tensors the names that PEFT expects on a model, whatever wrapped the one it was trained on."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from tunecast.model.base import INNER_WRAPPERS, canonical
+from tunecast.model.weights import Checkpoint
+from tunecast.sources.models import read_settings
+
+WEIGHTS, SETTINGS = "adapter_model.safetensors", "adapter_config.json"
+_FACTOR = re.compile(r"base_model\.model\.(.+?)(\.base_layer)*\.lora_(A\.weight|embedding_A)")
+
+
+def unwrapped(stored: str) -> str:
+    """PEFT's own name for a tensor of a model that was compiled, distributed, or given to PEFT twice."""
+    name = re.sub(r"\.(lora_\w+)\.default\b", r".\1", without_wrappers(stored))
+    return f"base_model.model.{name}"
+
+
+def without_wrappers(name: str) -> str:
+    return re.sub(r"^(base_model\.model\.|module\.)+", "", INNER_WRAPPERS.sub("", name))
+
+
+def _renamer(model: Any) -> Any:
+    modules = {canonical(name): name for name, _ in model.named_modules() if name}
+
+    def rename(stored: str) -> str | None:
+        """None for a name under no module of the model."""
+        parts = canonical(stored).split(".")
+        for at in range(len(parts), 0, -1):
+            if module := modules.get(".".join(parts[:at])):
+                return ".".join([module, *parts[at:]])
+        return None
+
+    return rename
+
+
+def fitted(folder: Path, model: Any, out: Path) -> Path:
+    """`folder` itself if its names are the model's, or else `out`, with a renamed copy.
+
+    The copy leaves out what belongs to a tower that this model was built without.
+    """
+    tensors, rename = Checkpoint([folder / WEIGHTS]), _renamer(model)
+    names = {stored: f"base_model.model.{name}" for stored in tensors.names if (name := rename(stored))}
+    # PEFT itself maps the experts of transformers 4, whose names only `canonical` equates.
+    if all(names.get(stored) in (stored, stored.replace(".block_sparse_moe.", ".mlp.")) for stored in tensors.names):
+        return folder
+    settings = read_settings(folder / SETTINGS)
+    adapted = {found[1] for found in map(_FACTOR.fullmatch, names.values()) if found}
+    modules = {name for name, module in model.named_modules() if hasattr(module, "weight")}
+    if not settings.get("target_parameters") and adapted <= modules:
+        settings |= {"target_modules": sorted(adapted), "exclude_modules": None, "layers_to_transform": None}
+        settings["layers_pattern"] = None
+    elif isinstance(settings["target_modules"], str):
+        settings["target_modules"] = sorted(adapted & modules)
+    else:
+        settings["target_modules"] = sorted({rename(name) or name for name in settings["target_modules"] or ()})
+    for key in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
+        if isinstance(settings.get(key), dict):
+            settings[key] = {rename(name) or name: value for name, value in settings[key].items()}
+    save_file({name: tensors.read(stored) for stored, name in names.items()}, out / WEIGHTS, {"format": "pt"})
+    (out / SETTINGS).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+    return out

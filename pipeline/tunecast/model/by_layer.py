@@ -1,0 +1,110 @@
+"""A float32 model on the CPU whose decoder layers are read from disk for each pass, and dropped after it."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from transformers import conversion_mapping, core_model_loading
+
+from tunecast.errors import InputError
+from tunecast.model.weights import Checkpoint, mean_row
+
+
+class Parameters:
+    """Reads a model's parameters one at a time, renamed and joined as transformers itself does on loading."""
+
+    def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
+        self._model, self._checkpoint, self._state = model, checkpoint, model.state_dict()
+        transforms = conversion_mapping.get_model_conversion_mapping(model)
+        renamings = [each for each in transforms if isinstance(each, core_model_loading.WeightRenaming)]
+        converters = [each for each in transforms if isinstance(each, core_model_loading.WeightConverter)]
+        self._converters = {pattern: each for each in converters for pattern in each.source_patterns}
+        self.sources: dict[str, list[tuple[str, str | None]]] = {}
+        self._made_with: dict[str, str] = {}
+        for stored in sorted(checkpoint.names, key=core_model_loading.dot_natural_key):
+            name, pattern = core_model_loading.rename_source_key(
+                stored, renamings, converters, model.base_model_prefix, self._state
+            )
+            if name not in self._state and stored in self._state:
+                name, pattern = stored, None
+            self.sources.setdefault(name, []).append((stored, pattern))
+            targets = self._converters[pattern].target_patterns if pattern else [""]
+            self._made_with |= {name.replace(targets[0], other): name for other in targets}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._made_with
+
+    def read(self, name: str) -> torch.Tensor:
+        if name not in self:
+            raise InputError(f"The model's config declares {name}, but its weights have no such tensor.")
+        first = self._made_with[name]
+        stored, pattern = self.sources[first][0]
+        if pattern is None:
+            return self._checkpoint.read(stored)
+        converter = copy.deepcopy(self._converters[pattern])
+        for stored, pattern in self.sources[first]:
+            converter.add_tensor(first, stored, pattern, self._checkpoint.read(stored))
+        made = converter.convert(first, model=self._model, config=self._model.config)[name]
+        return made[0] if isinstance(made, list) else made
+
+
+def layers_of(model: Any) -> list[Any]:
+    """The outermost blocks, since some families nest them."""
+    if isinstance(model, transformers.modeling_layers.GradientCheckpointingLayer):
+        return [model]
+    return [layer for child in model.children() for layer in layers_of(child)]
+
+
+def fill(
+    model: Any, checkpoint: Checkpoint, as_seen: Callable[[str, torch.Tensor], torch.Tensor], tables: list[Any]
+) -> None:
+    """Give a skeleton its values. Of the embeddings in `tables`, each pass reads only the rows that it looks up."""
+    parameters, names = Parameters(model, checkpoint), {}
+    held = [list(layer.parameters()) for layer in layers_of(model)] + [[table.weight] for table in tables]
+    deferred = {id(parameter) for each in held for parameter in each}
+    aliases: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(id(parameter), []).append(name)
+    for parameter in list(model.parameters()):
+        name = next(filter(parameters.__contains__, aliases[id(parameter)]), aliases[id(parameter)][0])
+        data = _nothing(parameter) if id(parameter) in deferred else as_seen(name, parameters.read(name))
+        names[id(real := torch.nn.Parameter(data, requires_grad=False))] = name
+        for holder, _, attribute in (alias.rpartition(".") for alias in aliases[id(parameter)]):
+            setattr(model.get_submodule(holder), attribute, real)
+    for name, buffer in model.named_buffers():
+        if name in parameters:
+            buffer.data = parameters.read(name).to(buffer.dtype)
+
+    def read(own: list[Any], *_: Any) -> None:
+        for parameter in own:
+            parameter.data = as_seen(names[id(parameter)], parameters.read(names[id(parameter)]))
+
+    def drop(own: list[Any], *_: Any) -> None:
+        for parameter in own:
+            parameter.data = _nothing(parameter)
+
+    for layer in layers_of(model):
+        layer.register_forward_pre_hook(functools.partial(read, list(layer.parameters())))
+        layer.register_forward_hook(functools.partial(drop, list(layer.parameters())))
+    for table in tables:
+        _look_up_on_disk(table, checkpoint, parameters.sources[names[id(table.weight)]][0][0])
+
+
+def _nothing(like: torch.Tensor) -> torch.Tensor:
+    return torch.zeros(()).expand(like.shape)
+
+
+def _look_up_on_disk(table: Any, checkpoint: Checkpoint, stored: str) -> None:
+    rows, mean = checkpoint.shape(stored)[0], functools.cache(lambda: mean_row(checkpoint.pieces(stored)))
+
+    def narrow(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        wanted, places = inputs[0].unique(return_inverse=True)
+        found = [checkpoint.read(stored, slice(at, at + 1)) if at < rows else mean() for at in wanted.tolist()]
+        table.weight.data = torch.cat(found).float()
+        return places
+
+    table.padding_idx = None
+    table.register_forward_pre_hook(narrow)
