@@ -25,7 +25,8 @@ WEIGHT_FILES = (
     ("model*.safetensors", "model.safetensors.index.json"),
     ("pytorch_model*.bin", "pytorch_model*.json"),
 )
-ADAPTER_FILES = (("adapter_model.safetensors",), ("adapter_model.bin",))
+MLX_ADAPTER = "adapters.safetensors"
+ADAPTER_FILES = (("adapter_model.safetensors",), ("adapter_model.bin",), (MLX_ADAPTER,))
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from tunecast.engine.stage import Facts, Keep, Made, Stage
 from tunecast.engine.step import step
 from tunecast.errors import InputError
 from tunecast.model.base import Layout, canonical
-from tunecast.sources.models import ADAPTER_FILES, read_settings
+from tunecast.sources.models import ADAPTER_FILES, MLX_ADAPTER, read_settings
 from tunecast.stages import recorded
+from tunecast.stages.adapter import mlx
 from tunecast.stages.data import Data
 from tunecast.stages.source import Source
 from tunecast.stages.tokenizer import Tokenizer
@@ -89,34 +91,50 @@ class ImportAdapter(Stage[AdapterFacts]):
     def run(self, out: Path, log: Path) -> AdapterFacts:
         from safetensors.torch import save_file
 
+        from tunecast.model import adapter_names
         from tunecast.model.weights import Checkpoint
 
-        config = read_settings(self.source.path / "adapter_config.json")
+        config, warnings = read_settings(self.source.path / "adapter_config.json"), []
+        source = next(file for [name] in ADAPTER_FILES if (file := self.source.path / name).is_file())
+        stored, target = Checkpoint([source]), out / "adapter" / adapter_names.WEIGHTS
+        if not stored.names:
+            raise InputError("The adapter's file holds no tensors. It was probably saved from a sharded model.")
+        tensors = {name: stored.read(name) for name in stored.names}
+        if broken := next((name for name, tensor in tensors.items() if not tensor.isfinite().all()), None):
+            raise InputError(f"The adapter's {broken} holds NaN or infinity. Use an earlier checkpoint.")
+        layout = Layout.model_validate_json(self.layout.path.read_bytes())
+        if source.name == MLX_ADAPTER:
+            warnings, (config, tensors) = mlx.warnings(config), mlx.as_peft(config, tensors, layout)
         _refuse_other_methods(config)
-        (out / "adapter").mkdir()
-        target, source = (
-            out / "adapter" / "adapter_model.safetensors",
-            self.source.path / "adapter_model.safetensors",
-        )
-        tensors = Checkpoint([source if source.is_file() else source.with_suffix(".bin")])
-        if source.is_file():
+        tensors = {adapter_names.unwrapped(name): tensor for name, tensor in tensors.items()}
+        if len(tensors) < len(stored.names):
+            raise InputError("The adapter's file holds two adapters for the same layers. Save each by itself.")
+        target.parent.mkdir()
+        if source.name == target.name and list(tensors) == stored.names:
             shutil.copyfile(source, target)
         else:
-            save_file({name: tensors.read(name).contiguous() for name in tensors.names}, target, {"format": "pt"})
-        if not tensors.names:
-            raise InputError("The adapter's file holds no tensors. It was probably saved from a sharded model.")
-        if broken := next((name for name in tensors.names if not tensors.read(name).isfinite().all()), None):
-            raise InputError(f"The adapter's {broken} holds NaN or infinity. Use an earlier checkpoint.")
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, target, {"format": "pt"})
+            config = _unwrapped(config, adapter_names.without_wrappers)
         config["base_model_name_or_path"] = None
         (out / "adapter" / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-        layout = Layout.model_validate_json(self.layout.path.read_bytes())
         rows, by_row = None, config.get("trainable_token_indices") or ()
-        for name in tensors.names:
+        for name, tensor in tensors.items():
             table, _, part = canonical(name).partition(f"{layout.embedding}.")
             if not table and part.endswith(("weight", "lora_embedding_A")) and "magnitude" not in part:
-                rows = tensors.shape(name)[part == "lora_embedding_A"]
+                rows = tensor.shape[part == "lora_embedding_A"]
         trained = [token for ids in (by_row.values() if isinstance(by_row, dict) else [by_row]) for token in ids]
-        return AdapterFacts(rows=rows, trained_rows=max(trained, default=-1) + 1)
+        return AdapterFacts(rows=rows, trained_rows=max(trained, default=-1) + 1, warnings=warnings)
+
+
+def _unwrapped(config: dict[str, Any], plain: Callable[[str], str]) -> dict[str, Any]:
+    """Settings name modules as the wrapped model did."""
+    changed = dict(config)
+    for key in ("target_modules", "modules_to_save", "rank_pattern", "alpha_pattern", "trainable_token_indices"):
+        if isinstance(value := config.get(key), dict):
+            changed[key] = {plain(name): each for name, each in value.items()}
+        elif isinstance(value, list):
+            changed[key] = [plain(each) if isinstance(each, str) else each for each in value]
+    return changed
 
 
 def _refuse_other_methods(config: dict[str, Any]) -> None:

@@ -9,9 +9,9 @@ from tunecast.config.schema import Config
 from tunecast.engine.run import Run
 from tunecast.engine.step import step
 from tunecast.errors import InputError
-from tunecast.model.base import Base
+from tunecast.model.base import Base, storage
 from tunecast.sources import models, tables
-from tunecast.sources.models import CONFIG_FILES, TRAINED_ON, ModelSource
+from tunecast.sources.models import CONFIG_FILES, MLX_ADAPTER, TRAINED_ON, ModelSource
 from tunecast.sources.tables import DataFile
 from tunecast.stages import recorded
 from tunecast.store.artifacts import Store
@@ -38,7 +38,7 @@ class Source:
 
     @property
     def prequantized(self) -> bool:
-        return bool(self.model.json("config.json").get("quantization_config"))
+        return storage(self.model.json("config.json")) == "bitsandbytes"
 
     @property
     def dataset(self) -> list[str]:
@@ -55,7 +55,11 @@ def find_source(run: Run) -> Source:
     source = find_models(config, store, run.works)
     run.result.model = source.model.name
     told = "base" in config.train.model_fields_set or source.prequantized
-    if source.adapter and source.adapter.folder and not (told or source.adapter.json(TRAINED_ON)):
+    if (
+        source.adapter
+        and source.adapter.folder
+        and not (told or source.adapter.json(TRAINED_ON) or source.adapter.has(MLX_ADAPTER))
+    ):
         run.result.warn("The adapter is taken as trained on 16-bit weights. After QLoRA, set train.base=nf4.")
     if run.request.adapter_id:
         return dataclasses.replace(source, recorded=recorded.find(run, []))
@@ -74,7 +78,7 @@ def find_source(run: Run) -> Source:
 def find_models(config: Config, store: Store, fetch: bool) -> Source:
     adapter = _adapter(config.adapter, store, fetch) if config.adapter else None
     described = adapter.json("adapter_config.json") if adapter else {}
-    name = config.model or described.get("base_model_name_or_path")
+    name = config.model or described.get("base_model_name_or_path") or described.get("model")
     if adapter and adapter.folder is None:
         return Source(ModelSource(str(name), None), adapter, "16bit", False)
     if not name or (not config.model and name.startswith((".", "/")) and not Path(name).is_dir()):
