@@ -7,16 +7,18 @@ import peft
 import pytest
 import torch
 import transformers
-from kit import tiny
+from kit import ggufs, makers, tiny
 from safetensors.torch import load_file, save_file
 
 import tunecast
 from tunecast.model import config_files, hardware, loading, scoring
 from tunecast.model.base import Base
+from tunecast.stages.adapter import ImportAdapter
 from tunecast.stages.merge import merging
 from tunecast.store.artifacts import Store
 from tunecast.store.content import Content
 
+pytestmark = pytest.mark.usefixtures("warm_converter")
 IDS = torch.arange(3, 500, 17)[None]
 KINDS = {
     "plain": ("llama", {}),
@@ -82,13 +84,101 @@ def test_our_merge_equals_pefts_model(tmp_path, kind):
         torch.testing.assert_close(ours.state_dict(), theirs.merge_and_unload().state_dict(), atol=1e-5, rtol=0)
 
 
-def test_an_adapter_tensor_with_nowhere_to_go_is_an_error(model, tmp_path):
+def test_an_adapter_tensor_with_nowhere_to_go_is_an_error(model, tmp_path, executed):
     trained_elsewhere(model, tmp_path / "adapter")
     file = tmp_path / "adapter" / "adapter_model.safetensors"
     tensors = load_file(file)
     save_file(tensors | {name.replace("layers.1", "layers.7"): value.clone() for name, value in tensors.items()}, file)
-    with pytest.raises(tunecast.InputError, match="belong to no weight.*layers.7"):
+    with pytest.raises(tunecast.InputError, match="belong to no weight.*layers.7.*has 8 layers, and the base has 2"):
         tunecast.export({"adapter": "adapter"})
+    assert not {"vocabulary", "reference", "merge"} & set(executed)
+
+
+@pytest.mark.parametrize(
+    "family, trained_on, settings, overrides, cause",
+    [
+        ("llama", {"intermediate_size": 96}, {}, [], r"gate_proj is for a weight of shape \(96, 64\).*\(128, 64\)"),
+        ("llama", {}, {"modules_to_save": ["lm_head"]}, ["export.lora=true"], "has .*lm_head.*export.lora=false"),
+        ("gemma2", {}, {"modules_to_save": ["lm_head"]}, [], "head apart from the embedding"),
+    ],
+)
+def test_an_adapter_that_cannot_be_exported_is_refused_before_any_weight_is_read(
+    tmp_path, executed, family, trained_on, settings, overrides, cause
+):
+    base = tiny.write_model(tmp_path / "base", family)
+    trained_elsewhere(base, tmp_path / "adapter", tiny.build(family, **trained_on), **settings)
+    with pytest.raises(tunecast.InputError, match=cause):
+        tunecast.export({"adapter": "adapter", "model": str(base)}, overrides)
+    assert not {"vocabulary", "reference", "merge"} & set(executed)
+
+
+def imported(base, adapter, out):
+    """The adapter as the store keeps it."""
+    out.mkdir()
+    (out / "layout.json").write_text(loading.layout_of(loading.skeleton(base, False)).text())
+    ImportAdapter(Content("", adapter), Content("", out / "layout.json")).run(out, out / "log")
+    return out / "adapter"
+
+
+def assert_merge_and_reference_give(wanted, base, adapter, folder):
+    kept = imported(base, adapter, folder / "kept")
+    reference = loading.with_adapter(loading.load(Base(Content("", base), "16bit"), 512, "cpu", torch.float32), kept)
+    for model in (merged_by_us(base, kept, folder / "merged"), reference):
+        torch.testing.assert_close(model(IDS).logits, wanted, atol=2e-4, rtol=0)
+
+
+WRAPPED = {
+    "given to PEFT twice": lambda name: f"base_model.model.{name}",
+    "compiled": lambda name: name.replace("base_model.model.", "base_model.model._orig_mod."),
+    "compiled after PEFT": lambda name: f"_orig_mod.{name}",
+    "distributed": lambda name: f"module.{name}".replace(".mlp.", "._checkpoint_wrapped_module.mlp."),
+    "a raw state dict": lambda name: name.replace(".weight", ".default.weight"),
+    "a multimodal wrapper": lambda name: name.replace(".layers.", ".language_model.layers."),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPED)
+@torch.no_grad()
+def test_an_adapter_is_the_same_under_any_wrappers_names(model, tmp_path, wrapper):
+    wanted = trained_elsewhere(model, tmp_path / "adapter", alpha_pattern={"v_proj": 3})(IDS).logits
+    file = tmp_path / "adapter" / "adapter_model.safetensors"
+    save_file({WRAPPED[wrapper](name): value for name, value in load_file(file).items()}, file)
+    assert_merge_and_reference_give(wanted, model, tmp_path / "adapter", tmp_path)
+
+
+def trained_in_mlx(base, folder, scale=20.0):
+    """mlx-lm adds `scale * (x @ lora_a) @ lora_b` to some layers of the last blocks. Returns that model."""
+    torch.manual_seed(0)
+    model, tensors = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), {}
+    for name in ("model.layers.1.self_attn.v_proj", "model.layers.1.mlp.down_proj"):
+        layer = model.get_submodule(name)
+        a, b = torch.randn(layer.in_features, 4) * 0.03, torch.randn(4, layer.out_features) * 0.03
+        layer.register_forward_hook(lambda _, given, out, a=a, b=b: out + scale * (given[0] @ a) @ b)
+        tensors |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
+    folder.mkdir()
+    save_file(tensors, folder / "adapters.safetensors")
+    settings = {"model": str(base), "fine_tune_type": "lora", "num_layers": 1}
+    settings["lora_parameters"] = {"rank": 4, "scale": scale, "dropout": 0.0}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return model
+
+
+@torch.no_grad()
+def test_an_mlx_adapter_gives_mlxs_model(model, tmp_path):
+    wanted = trained_in_mlx(model, tmp_path / "adapter")(IDS).logits
+    assert (wanted - transformers.AutoModelForCausalLM.from_pretrained(model)(IDS).logits).abs().max() > 0.5
+    assert_merge_and_reference_give(wanted, model, tmp_path / "adapter", tmp_path)
+
+
+@pytest.mark.parametrize("release", ["gpt-oss", "Gemma 4 MoE", "Qwen3.5 MoE", "Granite 4 H"])
+@torch.no_grad()
+def test_lora_on_fused_experts_merges_into_the_files_that_their_makers_publish(tmp_path, release):
+    base = makers.write(tmp_path / "base", release)
+    plain = loading.load(Base(Content("", base), "16bit"), 512, "cpu", torch.float32)
+    before, stacks = plain(IDS).logits, ["experts.gate_up_proj", "experts.down_proj"]
+    theirs = trained_elsewhere(base, tmp_path / "adapter", plain, target_modules=[], target_parameters=stacks)
+    assert (theirs(IDS).logits - before).abs().max() > 0.01
+    assert_merge_and_reference_give(theirs(IDS).logits, base, tmp_path / "adapter", tmp_path)
 
 
 def test_a_grown_tokenizer_and_a_pickled_checkpoint_export_with_no_dataset(model, tmp_path):
@@ -159,13 +249,11 @@ def test_a_base_stored_partly_in_4_bits_exports_as_trained_or_onto_its_original(
 
 
 def test_our_own_published_adapter_exports_again_to_the_same_tensors(finished, gguf):
-    from kit import ggufs
-
     result = tunecast.export({"adapter": str(finished / "out" / "adapter"), "export": {"quants": ["F16"]}})
     assert ggufs.tensor_bytes(result.files[0].path) == ggufs.tensor_bytes(gguf)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gemma3"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gemma3", "olmo2"])
 def test_reading_layer_by_layer_gives_the_whole_models_scores(tmp_path, family):
     from tunecast.data.packed import Tokens
 

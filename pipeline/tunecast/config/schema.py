@@ -244,6 +244,7 @@ class VerifySettings(Section):
     max_tokens: Count = 128
     max_kl: Amount | None = None
     accept_token_differences: bool = False
+    rehearse: bool = True
     reference_minutes: Amount = 20
     original_minutes: Annotated[float, Field(ge=0)] = 20
     require: Annotated[list[Literal["helped", "close", "same"]], BeforeValidator(_as_words)] = []

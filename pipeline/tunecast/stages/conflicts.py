@@ -5,7 +5,7 @@ from tunecast.engine.run import Run
 from tunecast.engine.step import step
 from tunecast.errors import InputError
 from tunecast.stages import gate
-from tunecast.stages.lora import NOT_PLAIN
+from tunecast.stages.lora.factors import NOT_PLAIN
 from tunecast.stages.original import named_metrics
 from tunecast.tokenizer.template_edits import read_template
 
@@ -22,7 +22,8 @@ def refuse_conflicts(run: Run) -> None:
     if settings.max_size and AUTO not in settings.quants:
         raise InputError("export.max_size guides the choice of a type, so it needs export.quants: [auto].")
     grown = config.tokenizer.add_tokens or config.tokenizer.add_special_tokens
-    if settings.lora and (grown or config.train.use_dora or config.train.modules_to_save):
+    experts = "experts" in config.train.target_modules
+    if settings.lora and (grown or config.train.use_dora or config.train.modules_to_save or experts):
         raise InputError(f"{NOT_PLAIN}. Set export.lora=false.")
     if blocker := next((path for path in (config.output, *config.output.parents) if path.is_file()), None):
         raise InputError(f"output is {config.output}, but {blocker} is a file. Name a folder.")

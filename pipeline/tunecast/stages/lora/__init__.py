@@ -1,7 +1,5 @@
 """Converts the adapter alone to a GGUF LoRA, for `llama-server --lora`."""
 
-import json
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +7,10 @@ from pathlib import Path
 from tunecast.engine.run import Run
 from tunecast.engine.stage import Stage
 from tunecast.engine.step import step
-from tunecast.errors import InputError
-from tunecast.llamacpp import converter
-from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.toolchain import Converter
-from tunecast.model import config_files
-from tunecast.model.base import Layout, canonical
+from tunecast.model.base import Layout
 from tunecast.stages.convert import converted
+from tunecast.stages.lora.factors import write_lora
 from tunecast.stages.merge import Merged, merged_folder, original_base
 from tunecast.stages.reference import Recorded
 from tunecast.stages.stamp import FileFacts
@@ -24,8 +19,6 @@ from tunecast.stages.verify import Checked, Measured, Standard, Verify, limit, r
 from tunecast.stages.verify.diagnosis import stop_on_failure
 from tunecast.store.content import Content
 from tunecast.store.hashing import sha256
-
-NOT_PLAIN = "A GGUF LoRA holds plain LoRA factors only, so no DoRA, new tokens, saved modules or experts"
 
 
 @step("lora", when=lambda config: config.export.lora)
@@ -59,28 +52,6 @@ class ConvertLora(Stage[FileFacts]):
     converter: Converter
 
     def run(self, out: Path, log: Path) -> FileFacts:
-        from safetensors.torch import save_file
-
-        from tunecast.stages.merge.adapter import Adapter
-
-        adapter = Adapter(self.adapter.path, Layout.model_validate_json(self.layout.path.read_bytes()))
-        # The format has one alpha and no rsLoRA, so each layer's scale goes into its factors. Alpha 0 means scale 1.
-        tensors: dict[str, object] = {}
-        for name in adapter.unplaced():
-            if name.endswith(".lora_A.weight") and ".experts" not in name:
-                down, up = adapter.factors(module := canonical(name).removesuffix(".lora_A.weight"))
-                tensors |= {name: down, name.replace("lora_A", "lora_B"): up * adapter.scale(module)}
-        if others := adapter.unplaced():
-            raise InputError(f"{NOT_PLAIN}. The adapter has {others[0]}. Set export.lora=false.")
-        with tempfile.TemporaryDirectory(dir=out) as temporary:
-            folder = Path(temporary)
-            save_file(tensors, folder / "adapter_model.safetensors")
-            (folder / "adapter_config.json").write_text(json.dumps({"lora_alpha": 0}))
-            source = self.model_config.path
-            config_files.write(folder, config_files.pinned(source, self.rows, "float16"), source, None)
-            converter.convert_lora(self.converter, folder, folder, folder / MODEL, log)
-            written = headers.read(folder / MODEL)
-            # The converter names the file after its folder.
-            kept = {key: written.fields[key] for key in ("general.architecture", "general.type")}
-            headers.write(written.changed(dict(kept), without=("general.",)), out / MODEL)
+        layout = Layout.model_validate_json(self.layout.path.read_bytes())
+        write_lora(self.converter, self.adapter.path, layout, self.model_config.path, self.rows, out / MODEL, log)
         return FileFacts(sha256=sha256(out / MODEL))

@@ -1,4 +1,4 @@
-"""Rehearses the export before training, in three parts that are cached apart."""
+"""Rehearses the export before training, in parts that are cached apart."""
 
 import dataclasses
 import shutil
@@ -14,16 +14,20 @@ from tunecast.engine.run import Run
 from tunecast.engine.stage import Facts, Made, Stage
 from tunecast.engine.step import step
 from tunecast.errors import CheckError, InputError, StageError
-from tunecast.llamacpp import converter, native
+from tunecast.llamacpp import converter, native, toolchain
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp import vocabulary as fields
 from tunecast.llamacpp.server import serve_vocabulary
 from tunecast.llamacpp.toolchain import Converter, Runtime
 from tunecast.model import config_files
+from tunecast.model.base import EXPANDED, safetensors_index, storage, weight_files
 from tunecast.model.families import family
 from tunecast.outcome import Findings, StageResult
+from tunecast.sources.models import read_settings
 from tunecast.stages.adapter import take_in
+from tunecast.stages.adapter.fit import FitAdapter
 from tunecast.stages.data import Data
+from tunecast.stages.rehearse.trial import Shrink, Trial, TrialRun, Tuning, refusal
 from tunecast.stages.source import Source
 from tunecast.stages.stamp import Serving
 from tunecast.stages.tokenizer import Tokenizer
@@ -33,6 +37,7 @@ from tunecast.store.content import Content
 from tunecast.tokenizer.chat import Chat
 
 PROMPTS_REHEARSED = 50
+READABLE = (None, "bitsandbytes", *EXPANDED)
 
 
 class VocabularyFacts(Facts):
@@ -43,9 +48,10 @@ class VocabularyFacts(Facts):
 
 
 def rehearse(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None) -> Rehearsal:
-    """Three steps under one name, so that in a plan what follows waits only for the part that it uses."""
+    """Several steps under one name, so that in a plan what follows waits only for the part that it uses."""
     architecture = _build(run, source)
     vocabulary = _prove(run, source, tokenizer, architecture)
+    _try_copy(run, source)
     _serve(run, tokenizer, vocabulary, data)
     return Rehearsal(architecture, vocabulary)
 
@@ -53,26 +59,67 @@ def rehearse(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None) 
 @step("preflight")
 def _build(run: Run, source: Source) -> Made[Sizes]:
     settings = run.config.train
+    for file in weight_files(source.model.folder) if source.model.folder else ():
+        if file.suffix == ".safetensors" and file.is_file():
+            safetensors_index(file)
     modules = () if source.adapter else (tuple(settings.target_modules), tuple(settings.modules_to_save))
-    return run.obtain(Architecture(source.model_config, run.config.trust_remote_code, *modules))
+    compound = any(key == "text_config" or "expert" in key for key in source.model.json("config.json"))
+    stage = Architecture(source.model_config, run.config.trust_remote_code, *modules)
+    return run.obtain(dataclasses.replace(stage, compound=compound))
 
 
 @step("preflight")
 def _prove(run: Run, source: Source, tokenizer: Tokenizer, architecture: Made[Sizes]) -> Made[VocabularyFacts]:
     tools, rows = run.tools, tokenizer.facts.embedding_rows
     if source.adapter:
-        _, rows = take_in(run, source, tokenizer, architecture.part("layout.json"))
+        adapter, rows = take_in(run, source, tokenizer, layout := architecture.part("layout.json"))
+        trust, lora_file = run.config.trust_remote_code, run.config.export.lora
+        run.obtain(FitAdapter(adapter.part("adapter"), source.model_config, layout, rows, trust, lora_file))
     stage = Vocabulary(tokenizer.part("tokenizer"), source.model_config, rows, tools.converter, tools.runtime)
     vocabulary = run.obtain(stage)
-    if not vocabulary.facts.known and tools.may_build and (native.is_built() or not native.missing_tool()):
+    if not vocabulary.facts.known and _may_go_native(run):
         tools.require_native()
         vocabulary = run.obtain(dataclasses.replace(stage, runtime=tools.runtime))
     if not vocabulary.facts.known:
         raise InputError(
-            f"{tools.runtime.version} cannot run the architecture {vocabulary.facts.architecture}. Install cmake, make "
-            "and a C++ compiler so that a newer one can be built, or set llamacpp.folder to your own build."
+            f"{tools.runtime.version} cannot run the architecture {vocabulary.facts.architecture}.{_build_advice(run)}"
         )
     return vocabulary
+
+
+def _may_go_native(run: Run) -> bool:
+    tools = run.tools
+    return tools.may_build and tools.runtime != native.runtime() and (native.is_built() or not native.missing_tool())
+
+
+def _build_advice(run: Run) -> str:
+    advice = " Install cmake, make and a C++ compiler, with llamacpp.runtime=auto, so that a newer one can be built."
+    return advice * (run.tools.runtime == toolchain.prebuilt())
+
+
+@step("preflight", when=lambda config: config.verify.rehearse)
+def _try_copy(run: Run, source: Source) -> None:
+    config, tools, settings = run.config, run.tools, run.config.train.recipe()
+    modules = tuple(settings.target_modules), tuple(settings.modules_to_save)
+    tuning = None if source.adapter else Tuning(settings.base, *modules, settings.use_dora, config.export.lora)
+    copy = run.obtain(Shrink(source.model_config, config.trust_remote_code)).part()
+    trial = run.obtain(Trial(copy, config.trust_remote_code, tuning, tools.converter))
+    if not trial.facts.built:
+        return
+
+    def problem(runtime: Runtime) -> str | None:
+        return run.obtain(TrialRun(trial.part(), runtime)).facts.problem
+
+    if problem(tools.runtime) and _may_go_native(run):
+        tools.require_native()
+    if found := problem(tools.runtime):
+        raise refusal(f"{found.rstrip('.')}.{_build_advice(run)}")
+    older = toolchain.prebuilt()
+    if tools.runtime != older and toolchain.is_ready(older.folder.parent) and (found := problem(older)):
+        run.tell(
+            f"The file needs a recent llama.cpp, and is checked with {tools.runtime.version}: {found.rstrip('.')}. "
+            "Expect Ollama 0.24 and older not to run it either. `tunecast ollama` tries it in yours."
+        )
 
 
 @step("preflight")
@@ -100,6 +147,8 @@ class Architecture(Stage[Sizes]):
     trust_remote_code: bool
     target_modules: tuple[str, ...] = ("all-linear",)
     modules_to_save: tuple[str, ...] = ()
+    compound: bool = False
+    """It has towers or experts, of which a layout that was stored without this says too little."""
 
     def run(self, out: Path, log: Path) -> Sizes:
         from accelerate import init_empty_weights
@@ -107,13 +156,10 @@ class Architecture(Stage[Sizes]):
         from tunecast.model import loading, lora
 
         model = loading.skeleton(self.model_config.path, self.trust_remote_code)
-        method = getattr(model.config, "quantization_config", None) or {"load_in_4bit": True}
-        if not method.get("load_in_4bit"):
-            raise InputError(
-                f"The model is stored quantized with {method.get('quant_method')}. Use its 16-bit release."
-            )
+        if (stored := storage(read_settings(self.model_config.path / "config.json"))) not in READABLE:
+            raise InputError(f"The model is stored quantized with {stored}. Use the release that it was made from.")
         layout = loading.layout_of(model)
-        (out / "layout.json").write_text(layout.model_dump_json())
+        (out / "layout.json").write_text(layout.text())
         apart = any(part.endswith(name) for name in self.modules_to_save for part in (layout.head, layout.embedding))
         if apart and family(model.config.model_type).always_tied:
             raise InputError(

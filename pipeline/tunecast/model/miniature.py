@@ -1,0 +1,153 @@
+"""A shrunken copy of an architecture: every kind of layer that it has, narrow, and with random weights.
+
+Settings are recognised by their names, which transformers' families largely share. Whatever is not recognised stays as
+it is, and so do head widths, RoPE and windows, since the copy should fail wherever the model would.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunecast.model import by_layer, loading
+from tunecast.sources.models import read_settings
+
+ROWS = 320
+SPARE_ROWS = 16
+"""The last rows stand for the tokens that a config names."""
+_HEADS, _WIDTH = 4, 256
+_LAYERS = re.compile(r"num_hidden_layers|n_layers?|num_layers|depth")
+_HIDDEN = re.compile(r"hidden_size|n_embe?d|d_model|block_dim|conv_dim(_out)?")
+_QUERY_HEADS = re.compile(r"(swa_)?num_attention_heads(_per_layer)?|n_heads?|num_heads")
+_KEY_HEADS = re.compile(r"(swa_)?num_(global_)?(key_value|kv)_heads|kv_n_heads")
+_LAYER_NUMBERS = re.compile(r".*(_idxs|_indices|_indexes|_layer_ids)|(mlp_only|moe|kda|full_attn)_layers")
+_AT_MOST = {
+    r".*vocab_size(_per_layer_input|_base)?": ROWS,
+    r".*(intermediate_size|ffn_hidden_size|ff_dim|n_inner|out_hidden_size).*": 128,
+    r".*lora_rank|hidden_size_per_layer_input|(num_)?position_embeddings?(_size)?": 64,
+    r"(moe_)?num_(local_)?experts|n_routed_experts": 8,
+    r"num_experts_per_tok(en)?|top_k_experts|moe_k|moe_top_?k|n_group|num_expert_group|(mamba_)?n_groups": 2,
+    r"topk_group": 1,
+    r"(mamba_)?chunk_size|mamba_d_state|(ssm_)?state_size": 16,
+    r"mamba_num_heads|index_n_heads": 8,
+    r"linear_num_(key_)?heads|o_groups": 2,
+    r"split_ngram_parts": 2,
+    # transformers builds no draft head, so the copy has no weights for one.
+    r"num_nextn_predict_layers|num_mtp_layers": 0,
+}
+
+
+def shrunken(folder: Path, trust_remote_code: bool) -> dict[str, Any]:
+    """The copy's `config.json`, spelled as the model's own is."""
+    model, own = loading.skeleton(folder, trust_remote_code, whole=True), read_settings(folder / "config.json")
+    own = {key: value for key, value in own.items() if key not in ("quantization_config", "quantization")}
+    text = model.config.get_text_config()
+    return _section(own, model.config, text, _depth(model, text))
+
+
+def _depth(model: Any, text: Any) -> int:
+    """The fewest first layers that hold every kind, by their parameters and by the config's lists."""
+    count = text.num_hidden_layers
+    towers = {module for name in loading.towers(model) for module in model.get_submodule(name).modules()}
+    layers = [layer for layer in by_layer.layers_of(model) if layer not in towers]
+    lists = [each for each in text.to_dict().values() if isinstance(each, list) and len(each) == count]
+    if len(layers) == count:
+        lists.append([[(name, each.shape) for name, each in layer.named_parameters()] for layer in layers])
+    kinds = [repr([each[at] for each in lists]) for at in range(count)]
+    return int(min(count, max(2, max(map(kinds.index, kinds)) + 1)))
+
+
+def _section(own: dict[str, Any], config: Any, text: Any, depth: int) -> dict[str, Any]:
+    """A setting that `own` leaves to its default is written only where it has to shrink."""
+    full = {key: value for key, value in config.to_dict().items() if isinstance(value, int)} | own
+    small = _narrowed(full) | _shortened(full, depth if config is text else 1)
+    for key in config.sub_configs:
+        if (inner := getattr(config, key, None)) is not None:
+            small[key] = _section(own.get(key) or inner.to_dict(), inner, text, depth)
+    if "query_pre_attn_scalar" in full:
+        # llama.cpp infers Gemma's attention scale from the number of layers.
+        small["query_pre_attn_scalar"] = config.head_dim
+    return own | {key: value for key, value in small.items() if value != full.get(key)}
+
+
+def _first(settings: dict[str, Any], names: re.Pattern[str]) -> Any:
+    return next((value for key, value in settings.items() if names.fullmatch(key) and isinstance(value, int)), None)
+
+
+def _each(value: Any, change: Any) -> Any:
+    if isinstance(value, list):
+        return [_each(item, change) for item in value]
+    return change(value) if type(value) is int else value
+
+
+def _narrowed(full: dict[str, Any]) -> dict[str, Any]:
+    small: dict[str, Any] = {}
+    hidden, heads = (
+        _first(full, _HIDDEN),
+        None if "expand" in full and "num_heads" in full else _first(full, _QUERY_HEADS),
+    )
+    divided = heads and hidden and hidden % heads == 0 and full.get("head_dim") in (None, hidden // heads)
+    width = hidden // heads * min(heads, _HEADS) if heads and divided else min(hidden or 0, _WIDTH)
+    inner = full.get("mamba_expand") or full.get("expand")
+    for key, value in full.items():
+        most = next((most for names, most in _AT_MOST.items() if re.fullmatch(names, key)), None)
+        if _HIDDEN.fullmatch(key) and value == hidden:
+            small[key] = width
+        elif _QUERY_HEADS.fullmatch(key):
+            small[key] = _each(value, lambda count: min(count, _HEADS))
+        elif _KEY_HEADS.fullmatch(key):
+            small[key] = _each(value, lambda count: min(count, _HEADS if count == heads else 2))
+        elif key == "intermediate_size" and inner and not heads:
+            small[key] = inner * width
+        elif most is not None:
+            small[key] = _each(value, lambda size, most=most: min(size, most))
+        elif re.search(r"_token_(ids?|index)$", key):
+            small[key] = _each(value, lambda token: token if token < 3 else ROWS - 1 - token % SPARE_ROWS)
+        elif key == "per_layer_config" and value:
+            small[key] = {at: each | _narrowed(each) for at, each in value.items()}
+    if "linear_num_value_heads" in full:
+        ratio = full["linear_num_value_heads"] // full["linear_num_key_heads"]
+        small["linear_num_value_heads"] = small["linear_num_key_heads"] * ratio
+    if full.get("mamba_d_ssm"):
+        small["mamba_d_ssm"] = min(full["mamba_n_heads"], 8) * (full["mamba_d_ssm"] // full["mamba_n_heads"])
+    for count, size in (("mamba_n_heads", "mamba_d_head"), ("num_heads", "head_dim")):
+        if inner and count in full and isinstance(full.get(size), int):
+            small[count] = small.get("mamba_d_ssm", inner * width) // full[size]
+    return small
+
+
+def _shortened(full: dict[str, Any], depth: int) -> dict[str, Any]:
+    count, small = _first(full, _LAYERS), dict[str, Any]()
+    narrowed = full | _narrowed(full)
+    for key, value in narrowed.items() if count else ():
+        if _LAYERS.fullmatch(key):
+            small[key] = depth
+        elif isinstance(value, list) and _LAYER_NUMBERS.fullmatch(key):
+            small[key] = [at for at in value if at < depth]
+        elif (isinstance(value, list) or (isinstance(value, str) and "pattern" in key)) and len(value) == count:
+            small[key] = value[:depth]
+        elif key == "per_layer_config" and value:
+            small[key] = {at: each for at, each in value.items() if int(at) < depth}
+        elif key == "num_kv_shared_layers" and value:
+            small[key] = max(0, value - (count - depth))
+        elif key == "moe_layer_end_index":
+            small[key] = min(value, depth - 1)
+    return small
+
+
+def with_random_weights(folder: Path, trust_remote_code: bool) -> Any:
+    """Every weight, norm and bias matters to its logits, which are spread widely enough to show a cap on them."""
+    torch.manual_seed(0)
+    model = loading.build(loading.read_config(folder, trust_remote_code), trust_remote_code, whole=True)
+    tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            parameter.data.normal_(std=(3 if parameter in tables else 1) / parameter.shape[-1] ** 0.5)
+        else:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    stored = model.state_dict()
+    for name, buffer in model.named_buffers():
+        if name in stored and buffer.is_floating_point() and re.search("bias|scal", name):
+            buffer += 0.1 * torch.randn_like(buffer)
+    return model
