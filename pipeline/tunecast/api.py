@@ -55,7 +55,10 @@ def export(
     redo: str | None = None,
     check: bool = True,
 ) -> Result:
-    """As `run`, but it never trains. `config` may also be the id of an adapter in the store."""
+    """As `run`, but it never trains.
+
+    `config` may also be a model's or an adapter's folder or hub id, or the id of an adapter in the store.
+    """
     return _checked(execute(config, _texts(overrides), Request(may_train=False, redo=redo, until=until)), check)
 
 

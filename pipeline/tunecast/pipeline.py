@@ -27,6 +27,7 @@ from tunecast.stages.train import train
 from tunecast.stages.tuning import judge_tuning
 from tunecast.stages.verify import verify
 from tunecast.stages.verify.diagnosis import require_sound
+from tunecast.stages.whole import take_whole
 
 
 def pipeline(run: Run) -> None:
@@ -39,7 +40,8 @@ def pipeline(run: Run) -> None:
 
     trained = train(run, source, tokenizer, data, rehearsal)
     adopted = adopt(run, source, tokenizer, data, rehearsal)
-    tuned = trained or adopted
+    whole = take_whole(run, source, tokenizer, rehearsal)
+    tuned = trained or adopted or whole
     reference = record_reference(run, tuned, data)
     original = score_original(run, tuned, data, reference)
     judged = judge_tuning(run, tuned, data, reference, original)

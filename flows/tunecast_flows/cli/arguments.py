@@ -45,7 +45,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     preview.add_argument("--rows", type=_row_count, default=3, metavar="N|all")
     command("plan", "say what would run and why; run nothing")
     run = command("run", "train, export and check: everything that is not cached")
-    export = command("export", "as run, but never train; CONFIG may be an adapter's id from `cache ls`")
+    export = command("export", "as run, but never train; CONFIG may be a model, an adapter, or an id from `cache ls`")
     for parser in (run, export):
         parser.add_argument("--redo", metavar="STAGE", help="run this stage again although it is cached")
         parser.add_argument("--until", metavar="STAGE", help="stop after this stage, and show the figures so far")

@@ -20,7 +20,7 @@ from tunecast.store.artifacts import Store
 def execute(source: ConfigSource, overrides: Sequence[str], request: Request, kind: type[Run] = Run) -> Result:
     result, run = Result(), None
     try:
-        config, adapter_id = open_config(source, overrides, Store())
+        config, adapter_id = open_config(source, overrides, Store(read_only=not kind.works))
         if adapter_id:
             request = dataclasses.replace(request, may_train=False, adapter_id=adapter_id)
         run = kind(config, request)

@@ -29,11 +29,13 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    """Build a config from a YAML file, a mapping or another config, with `key=value` overrides on top."""
+    """Build a config from a YAML file, a model's name, a mapping or another config, with overrides on top."""
     if isinstance(source, Config):
         label, settings = source.name, source.model_dump(mode="json", exclude_unset=True)
     elif isinstance(source, Mapping):
         label, settings = "config", _anchored(copy.deepcopy(dict(source)), Path.cwd())
+    elif settings := model_named(source) or {}:
+        label = str(source)
     else:
         file = Path(source).expanduser()
         label, settings = str(source), _anchored(_read(file), file.absolute().parent)
@@ -51,6 +53,24 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     if mistakes:
         raise InputError(f"{label}: {mistakes[0]}")
     return config
+
+
+def model_named(source: str | os.PathLike[str]) -> dict[str, Any] | None:
+    """The config that a model's or an adapter's folder stands for, or a hub id. A hub id is taken for a model's."""
+    place = Path(os.path.abspath(Path(source).expanduser()))  # noqa: PTH100 (a link keeps its own name)
+    if os.path.isdir(place):  # noqa: PTH112 (Path.is_dir raises on long text)
+        adapts = any(place.glob("adapter_config.json")) or any(place.glob("checkpoint-*/adapter_config.json"))
+        settings = {
+            "name": place.name,
+            "adapter" if adapts and not (place / "config.json").exists() else "model": str(place),
+        }
+        if place.is_relative_to(usual := Path.cwd() / "outputs" / place.name):
+            settings["output"] = f"{usual}-gguf"
+        return settings
+    on_hub = isinstance(source, str) and "/" in source and HUB_ID.fullmatch(source)
+    if on_hub and not (place.parent.exists() or place.suffix.lower() in (".yaml", ".yml", ".json", ".gguf")):
+        return {"name": place.name, "model": source}
+    return None
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -198,7 +218,12 @@ def _missing(settings: dict[str, Any]) -> list[str]:
         return []
     data = settings.get("data", {})
     missing = [] if "model" in settings else ["model is missing: name a hub id or a folder, or set adapter"]
-    if isinstance(data, dict) and not data.get("train"):
+    if not isinstance(data, dict) or data.get("train"):
+        return missing
+    # A model alone is exported as it is, unless the other settings show that a training was meant.
+    train = settings.get("train")
+    meant = isinstance(train, dict) and train.keys() - {"device", "max_length"}
+    if missing or meant or (data.keys() - {"system"} and not data.get("eval")):
         missing.append("data.train is missing: name a file, glob, URL or hub dataset, or set adapter")
     return missing
 

@@ -293,3 +293,8 @@ class Config(Section):
     gate: GateSettings | None = None
     llamacpp: LlamaCppSettings = LlamaCppSettings()
     output: Path = Path("outputs")
+
+    @property
+    def whole(self) -> bool:
+        """Whether the model is exported as it is, with no adapter and no training."""
+        return not (self.adapter or self.data.train)

@@ -16,11 +16,15 @@ def refuse_conflicts(run: Run) -> None:
     settings, rows = config.export, config.data.train or config.data.eval
     needing = [quant for quant in settings.quants if quant != AUTO and QUANTS[quant].needs_imatrix]
     if (needing or settings.imatrix) and not rows:
-        raise InputError(
-            f"{(needing or ['export.imatrix'])[0]} needs sample rows for its importance matrix. Set data.train."
-        )
+        asked, setting = (needing or ["export.imatrix"])[0], "data.eval" if config.whole else "data.train"
+        raise InputError(f"{asked} needs sample rows for its importance matrix. Set {setting}.")
     if settings.max_size and AUTO not in settings.quants:
         raise InputError("export.max_size guides the choice of a type, so it needs export.quants: [auto].")
+    if config.whole and (settings.lora or config.merge.onto != "trained" or config.merge.original):
+        asked = "export.lora" if settings.lora else "merge.original" if config.merge.original else "merge.onto"
+        raise InputError(f"{asked} is for an adapter, and a whole model has none. Set adapter, or data.train.")
+    if config.whole and "helped" in config.verify.require:
+        raise InputError("verify.require asks for helped, but a whole model has no original to be compared with.")
     grown = config.tokenizer.add_tokens or config.tokenizer.add_special_tokens
     experts = "experts" in config.train.target_modules
     if settings.lora and (grown or config.train.use_dora or config.train.modules_to_save or experts):

@@ -40,19 +40,19 @@ class Rehearsal:
 
 @dataclass(frozen=True)
 class Tuned:
-    """A base with an adapter on it, trained here or elsewhere."""
+    """A base with an adapter on it, trained here or elsewhere, or a whole model with none."""
 
     source: Source
     base: Base
     tokenizer: Content
     architecture: Made[Sizes]
     embedding_rows: int
-    made: Made[Facts]
+    made: Made[Facts] | None = None
     record: RunRecord | None = None
 
     @property
-    def adapter(self) -> Content:
-        return self.made.part("adapter")
+    def adapter(self) -> Content | None:
+        return self.made.part("adapter") if self.made else None
 
 
 @dataclass(frozen=True)

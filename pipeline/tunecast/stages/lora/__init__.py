@@ -26,6 +26,7 @@ def export_lora(
     run: Run, others: Sequence[Checked], tuned: Tuned, rehearsal: Rehearsal, reference: Recorded
 ) -> Checked | None:
     """It is checked on the original base, which is where people will load it."""
+    assert tuned.adapter
     parts = tuned.adapter, rehearsal.layout, tuned.source.model_config
     made = run.obtain(ConvertLora(*parts, tuned.embedding_rows, run.tools.converter))
     file = File((), role="lora", moved=reference.on(run, base := original_base(run, tuned)))

@@ -67,6 +67,8 @@ def try_metrics(run: Run, data: Data | None) -> None:
 @step("original", trails=True)
 def score_original(run: Run, tuned: Tuned, data: Data | None, reference: Recorded) -> Original:
     exam, chosen = _set_exam(run, tuned, data, reference)
+    if not tuned.adapter:
+        return Original(exam, chosen, absent='nothing was trained here, and "as trained" is the model as it came')
     if not run.config.verify.original_minutes:
         return Original(exam, chosen, absent="verify.original_minutes is 0")
     if tuned.source.prequantized and not run.config.merge.original:

@@ -38,7 +38,7 @@ def publish(
 ) -> None:
     config, ggufs = run.config, [each.file for each in (*checked, lora) if each]
     entries = [Entry(file_name(run, file), file.content, file.quant) for file in ggufs]
-    entries += [Entry("tokenizer", tuned.tokenizer), Entry("adapter", tuned.adapter)]
+    entries += [Entry("tokenizer", tuned.tokenizer), *([Entry("adapter", tuned.adapter)] if tuned.adapter else [])]
     entries += [Entry("merged", merged.made.part())] * config.export.merged
     stage = Bundle(
         entries=tuple(entries),
@@ -97,7 +97,8 @@ class Bundle(Stage[BundleFacts]):
             file.path = Path(quants[file.quant].name)
         for stage in result.stages:
             stage.path = None
-        self._write_adapter(by_name["adapter"], by_name["tokenizer"], out / "adapter")
+        if "adapter" in by_name:
+            self._write_adapter(by_name["adapter"], by_name["tokenizer"], out / "adapter")
         main = result.whole_files[0]
         written = modelfile.compose(headers.read(by_name[main.path.name]), self.context, self.longest, self.system)
         if written.template:

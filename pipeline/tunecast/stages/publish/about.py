@@ -22,6 +22,7 @@ _PLACES = ("model", "adapter", "path", "original", "chat_template", "metric", "a
 @dataclass(frozen=True)
 class About:
     training: dict[str, str]
+    """Empty for a whole model."""
     prompt: str | None
     config: str
     revision: str | None = unkeyed(default=None)
@@ -33,6 +34,8 @@ class About:
 
 
 def _training(run: Run, tuned: Tuned, data: Data | None) -> dict[str, str]:
+    if not tuned.adapter:
+        return {}
     config, adapter = run.config, files.read_json(tuned.adapter.path / "adapter_config.json")
     kind = "DoRA" if adapter.get("use_dora") else "rsLoRA" if adapter.get("use_rslora") else "LoRA"
     found = {
@@ -58,6 +61,9 @@ def _resolved(config: Config, model: str) -> str:
     left_out: Any = {"output": True, "train": set(Machine.model_fields), "export": {"free_scratch"}}
     settings: dict[str, Any] = config.model_dump(mode="json", exclude=left_out) | {"model": model}
     settings["train"] |= config.train.recipe().model_dump(include={"batch_size", "gradient_accumulation_steps"})
+    if config.whole:
+        del settings["train"]
+        settings["data"] = settings["data"] if config.data.eval else {"system": config.data.system}
     settings["metrics"] = [metric.name.rpartition("/")[2] for metric in config.metrics]
     opening = "# Every setting of this release, with the defaults filled in. Local files go by their names alone.\n"
     return opening + yaml.safe_dump(_without_places(settings), allow_unicode=True, sort_keys=False)

@@ -18,17 +18,20 @@ def write(result: Outcome, system: str | None, with_modelfile: bool, about: Abou
     commands = [f"tunecast chat {file}", f"tunecast host {file}    # an OpenAI-compatible endpoint"]
     commands += [f"llama-server -m {file} --jinja    # with llama.cpp installed; `tunecast doctor` shows Tunecast's"]
     commands += [f"ollama create {ollama_name(result.name or '')} -f Modelfile"] * with_modelfile
-    head: dict[str, str] = licence | ({"base_model": base or "", "base_model_relation": "finetune"} if on_hub else {})
+    relation, tags, what = (
+        ("finetune", "lora, ", "A fine-tune of") if about.training else ("quantized", "", "A GGUF of")
+    )
+    head: dict[str, str] = licence | ({"base_model": base or "", "base_model_relation": relation} if on_hub else {})
     terms = f", {_escaped(licence.get('license_name') or licence['license'])}," if "license" in licence else ""
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in head.items())]
-    lines += ["pipeline_tag: text-generation", "tags: [gguf, llama.cpp, lora, tunecast]", "---", ""]
+    lines += ["pipeline_tag: text-generation", f"tags: [gguf, llama.cpp, {tags}tunecast]", "---", ""]
     lines += [f"# {_escaped(result.name or '')}", ""]
     for each in verdict.statements(result):
         opening, colon, rest = _escaped(each.text).partition(": ")
         lines += [f"- **{opening}**{colon}{rest}", *(f"  - {_escaped(advice)}" for advice in each.advice)]
     lines += [
         "",
-        f"A fine-tune of {_escaped(base or '')}, exported by Tunecast. The base model's licence{terms} applies.",
+        f"{what} {_escaped(base or '')}, exported by Tunecast. The base model's licence{terms} applies.",
     ]
     lines += ["", *_table(text.figure_rows(result)), ""]
     lines += [f"On {main.rows} rows. Files are measured in llama.cpp, and the others in PyTorch. {text.LEGEND}"]
@@ -42,7 +45,8 @@ def write(result: Outcome, system: str | None, with_modelfile: bool, about: Abou
             "",
             _fenced(about.prompt),
         ]
-    lines += ["", "## Training", "", *_table([["Setting", "Value"], *map(list, about.training.items())])]
+    if about.training:
+        lines += ["", "## Training", "", *_table([["Setting", "Value"], *map(list, about.training.items())])]
     return "\n".join([*lines, "", f"`{CONFIG}` has every setting.", ""])
 
 

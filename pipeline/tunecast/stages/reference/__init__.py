@@ -133,12 +133,14 @@ def _obtain(run: Run, stage: "RecordReference") -> Made[ReferenceFacts]:
 
 def _describe(run: Run, tuned: Tuned, reference: Recorded) -> None:
     result, summary = run.result, Summary.of(reference.made)
-    curves = files.read_json(tuned.made.path / "training.json") or {}
+    curves = (files.read_json(tuned.made.path / "training.json") if tuned.made else None) or {}
     result.loss, result.eval_loss = (list(map(tuple, curves.get(name, ()))) for name in ("loss", "eval_loss"))
-    result.versions = tuned.made.manifest.versions | {"llama.cpp": run.tools.runtime.version.removeprefix("llama.cpp ")}
+    result.versions = (tuned.made or reference.made).manifest.versions | {
+        "llama.cpp": run.tools.runtime.version.removeprefix("llama.cpp ")
+    }
     shown = summary.questions[: min(reference.samples, ANSWERS_KEPT)]
     result.answers = [Answers(prompt=asked, expected=answer, answers={}) for asked, answer in shown]
-    for name, scored in (("base", summary.base), ("trained", summary.trained)):
+    for name, scored in [("base", summary.base)] * bool(tuned.adapter) + [("trained", summary.trained)]:
         result.models[name] = scores.figures(scored[: reference.samples])
         add_answers(result.answers, name, scored)
 

@@ -64,7 +64,7 @@ def _build(run: Run, source: Source) -> Made[Sizes]:
             safetensors_index(file)
     modules = () if source.adapter else (tuple(settings.target_modules), tuple(settings.modules_to_save))
     compound = any(key == "text_config" or "expert" in key for key in source.model.json("config.json"))
-    stage = Architecture(source.model_config, run.config.trust_remote_code, *modules)
+    stage = Architecture(source.model_config, run.config.trust_remote_code, *([()] if run.config.whole else modules))
     return run.obtain(dataclasses.replace(stage, compound=compound))
 
 
@@ -101,7 +101,11 @@ def _build_advice(run: Run) -> str:
 def _try_copy(run: Run, source: Source) -> None:
     config, tools, settings = run.config, run.tools, run.config.train.recipe()
     modules = tuple(settings.target_modules), tuple(settings.modules_to_save)
-    tuning = None if source.adapter else Tuning(settings.base, *modules, settings.use_dora, config.export.lora)
+    tuning = (
+        None
+        if source.adapter or config.whole
+        else Tuning(settings.base, *modules, settings.use_dora, config.export.lora)
+    )
     copy = run.obtain(Shrink(source.model_config, config.trust_remote_code)).part()
     trial = run.obtain(Trial(copy, config.trust_remote_code, tuning, tools.converter))
     if not trial.facts.built:
@@ -167,10 +171,11 @@ class Architecture(Stage[Sizes]):
             )
         sizes = [parameter.numel() for parameter in model.parameters()]
         unrounded = sum(sizes) - loading.packable(model)
-        with init_empty_weights():
-            lora.with_lora(
-                model, Recipe(target_modules=[*self.target_modules], modules_to_save=[*self.modules_to_save])
-            )
+        if self.target_modules:
+            with init_empty_weights():
+                lora.with_lora(
+                    model, Recipe(target_modules=[*self.target_modules], modules_to_save=[*self.modules_to_save])
+                )
         return Sizes(parameters=sum(sizes), unrounded=unrounded, largest=max(sizes))
 
 

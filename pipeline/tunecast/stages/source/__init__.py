@@ -18,7 +18,10 @@ from tunecast.store.artifacts import Store
 from tunecast.store.content import Content
 from tunecast.store.records import RunRecord
 
-NO_ADAPTER = "The store has no adapter for this config, and `export` never trains. Use `tunecast run`."
+NO_ADAPTER = (
+    "The store has no adapter for this config, and `export` never trains. Use `tunecast run`. To export the model as "
+    "it is, name its sample rows in data.eval, not data.train."
+)
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,10 @@ def find_source(run: Run) -> Source:
         train = tables.resolve(config.data.train, "train", store, run.works)
         held_out = tables.resolve(config.data.eval, "test", store, run.works)
     except tables.MissingData:
-        if run.request.may_train or not (record := recorded.find(run, [])):
+        if run.request.may_train or config.whole or not (record := recorded.find(run, [])):
             raise
         return dataclasses.replace(source, recorded=record)
-    if not (run.request.may_train or source.adapter or store.notes("runs") or store.all("train")):
+    if not (run.request.may_train or source.adapter or config.whole or store.notes("runs") or store.all("train")):
         raise InputError(NO_ADAPTER)
     return dataclasses.replace(source, train=train, eval=held_out)
 
@@ -91,7 +94,12 @@ def find_models(config: Config, store: Store, fetch: bool) -> Source:
         raise InputError(f"{name} has no config.json, so it is not a Hugging Face model.{hint}")
     if model.folder and not model.has_weights():
         raise InputError(f"{name} holds no weights: expected model.safetensors or pytorch_model.bin.")
-    source = Source(model, adapter, config.train.base, config.train.double_quant)
+    if config.whole and model.has("adapter_config.json"):
+        raise InputError(
+            f"{name} holds an adapter beside its weights, and nothing says whether they were merged. "
+            "Move the adapter's files to a folder of their own, and export the one that you mean."
+        )
+    source = Source(model, adapter, "16bit" if config.whole else config.train.base, config.train.double_quant)
     if adapter and "base" not in config.train.model_fields_set:
         noted = adapter.json(TRAINED_ON)
         source = Source(model, adapter, noted.get("base", "16bit"), noted.get("double_quant", False))

@@ -36,7 +36,7 @@ class TrainFacts(Facts):
     precision: str
 
 
-@step("train", when=lambda config: not config.adapter)
+@step("train", when=lambda config: not (config.adapter or config.whole))
 def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, rehearsal: Rehearsal) -> Tuned:
     assert data
     config, architecture = run.config, rehearsal.architecture

@@ -49,6 +49,8 @@ def judge_tuning(run: Run, tuned: Tuned, data: Data | None, reference: Recorded,
         sheets["trained"].general = Sheet.load(
             sit(run, tuned, tuned.base, tuned.adapter, exam.without_rows()).path
         ).general
+    if not tuned.adapter:
+        del sheets["base"]
     judged = judge(run, exam, original.metrics, {name: sheet.rows for name, sheet in sheets.items()})
     result.comparisons = judged.facts.comparisons
     result.tuning = paired.tuning(result.comparisons, [metric.name for metric in original.metrics])
@@ -68,7 +70,7 @@ def judge_tuning(run: Run, tuned: Tuned, data: Data | None, reference: Recorded,
         result.confusions = _confusions(summary, sheets["trained"].rows[: exam.samples])
 
     on_original, gains = _on_original_weights(run, tuned, data, original, sheets["trained"].rows)
-    why_not = original.absent if exam.held_out else "no rows are held out. Set data.eval"
+    why_not = original.absent if exam.held_out or not tuned.adapter else "no rows are held out. Set data.eval"
     statement = verdict.on_tuning(
         result, why_not, _overfit_from(result) if exam.held_out and not run.config.train.keep_best else None
     )

@@ -76,7 +76,9 @@ def limit(run: Run, quant: str) -> float:
 
 
 def judge(run: Run, file: File, measured: Measured) -> Findings:
-    return measured.verdict(limit(run, file.quant), "the merged model" if file.moved else "the model as trained")
+    findings = measured.verdict(limit(run, file.quant), "the merged model" if file.moved else "the model as trained")
+    findings.not_run = [each for each in findings.not_run if not (each.name == "adapter" and run.config.whole)]
+    return findings
 
 
 def file_name(run: Run, file: File) -> str:
