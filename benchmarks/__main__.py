@@ -8,6 +8,9 @@ from benchmarks import export, small, training
 BENCHMARKS = {
     "train": training.short_rows,
     "train-long": training.long_rows,
+    "train-granite": training.granite,
+    "train-gpt2": training.gpt2,
+    "train-hybrid": training.hybrid,
     "export": export.compare,
     "verify": small.verify,
     "rows": small.rows,

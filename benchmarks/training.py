@@ -26,12 +26,13 @@ def ours(model, rows_file, batch, steps):
         for row in json.loads(Path(rows_file).read_text()):
             append(row["input_ids"], [label >= 0 for label in row["labels"]])
     settings, base = Recipe(batch_size=int(batch), max_steps=int(steps)), Base(Content("", Path(model)), "nf4")
-    job = Job("bench", base, 49152, folder / "samples", [], {}, [], Path(model), settings, Machine(), folder / "saved")
+    rows = json.loads((Path(model) / "config.json").read_text())["vocab_size"]
+    job = Job("bench", base, rows, folder / "samples", [], {}, [], Path(model), settings, Machine(), folder / "saved")
     train(job, folder / "out", (clock(),))
 
 
-def _samples(folder, count):
-    model, (config, overrides) = inputs.model("135M", folder), inputs.rows()
+def _samples(folder, count, model=None):
+    model, (config, overrides) = model or inputs.model("135M", folder), inputs.rows()
     shown = tunecast.preview(config, [*overrides, f"model={model}"], rows=None).samples
     return model, random.Random(0).choices(shown, k=count)
 
@@ -53,9 +54,22 @@ def _compare(folder, model, rows, batch, variants):
     print(f"{best[0] / own[0]:.2f} times the recipe's best speed, with {own[1] / best[1]:.2f} of its memory")
 
 
-def short_rows(folder):
-    model, samples = _samples(folder, 16 * STEPS)
-    _compare(folder, model, [{"input_ids": each.ids, "labels": each.labels} for each in samples], 16, recipe.VARIANTS)
+def short_rows(folder, model=None, variants=recipe.VARIANTS):
+    model, samples = _samples(folder, 16 * STEPS, model)
+    _compare(folder, model, [{"input_ids": each.ids, "labels": each.labels} for each in samples], 16, variants)
+
+
+def granite(folder):
+    short_rows(folder, inputs.from_hub("ibm-granite/granite-4.0-350m"))
+
+
+def gpt2(folder):
+    short_rows(folder, inputs.from_hub("openai-community/gpt2"))
+
+
+def hybrid(folder):
+    """Without padding the recipe would carry one row's recurrent state into the next, and train another model."""
+    short_rows(folder, inputs.hybrid(folder), ["grouped by length"])
 
 
 def long_rows(folder):
