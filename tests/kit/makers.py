@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from kit import tiny
+from kit import templates, tiny, vocabularies
 
 TEXT = tiny.SIZES | {"vocab_size": 512, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 0}
 TEXT |= {"initializer_range": 0.05, "hidden_act": "silu", "rms_norm_eps": 1e-6}
@@ -217,6 +217,26 @@ RELEASES = {
     ),
 }
 
+TEMPLATES = {
+    "Qwen3.5": ("Qwen3.5-4B", "<|im_end|>"),
+    "Gemma 4 E": ("google-gemma-4-31B-it", "<turn|>"),
+    "gpt-oss": ("openai-gpt-oss-120b", "<|return|>"),
+    "LFM2": ("LFM2-8B-A1B", "<|im_end|>"),
+    "Ministral 3": ("mistralai-Ministral-3-14B-Reasoning-2512", "</s>"),
+    "Mistral Small 3": ("Mistral-Small-3.2-24B-Instruct-2506", "</s>"),
+    "Granite 4": ("ibm-granite-granite-4.0", "<|end_of_text|>"),
+    "SmolLM3": ("HuggingFaceTB-SmolLM3-3B", "<|im_end|>"),
+}
+"""The makers' own, as llama.cpp keeps them, each with its end of turn."""
+
+
+def write_tokenizer(folder, name):
+    if name not in TEMPLATES:
+        return tiny.write_tokenizer(folder)
+    source, end = vocabularies.template(TEMPLATES[name][0]), TEMPLATES[name][1]
+    special = list(dict.fromkeys(["<s>", "<pad>", end, *templates.markers(source)]))
+    return tiny.write_tokenizer(folder, source, special, end)
+
 
 def build(name):
     """The model as transformers holds it, with its towers."""
@@ -244,7 +264,7 @@ def write(folder, name):
             tensors[key] = value
     for finish in release.finish:
         tensors = finish(tensors)
-    tiny.write_tokenizer(folder)
+    write_tokenizer(folder, name)
     save_file({key: value.contiguous() for key, value in tensors.items()}, folder / release.file, {"format": "pt"})
     if release.file != "model.safetensors":
         index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, release.file)}

@@ -100,7 +100,8 @@ def test_a_release_trains_and_its_16_bit_gguf_agrees_in_the_prebuilt_runtime(tmp
     )
     base = makers.write(tmp_path / "base", name)
     experts = ["experts"] * (name in ("Qwen3.5 MoE", "Gemma 4 MoE", "Granite 4 H"))
-    settings = {"train": {"max_steps": 10, "target_modules": ["all-linear", *experts]}, "verify": {"samples": 8}}
+    settings = {"train": {"max_steps": 10, "max_length": 1000, "target_modules": ["all-linear", *experts]}}
+    settings |= {"data": {"system": "Sort it."}, "verify": {"samples": 8, "original_minutes": 0}}
     settings |= {"llamacpp": {"runtime": "prebuilt"}, "export": {"quants": ["F16", "Q8_0"], "merged": True}}
     result = tunecast.run(tiny.write_config(tmp_path, base, **settings))
     assert result.files[0].kl < 0.001 and result.models["base"].kl > 0.5 and result.not_run == []
@@ -117,7 +118,28 @@ def test_a_release_trains_and_its_16_bit_gguf_agrees_in_the_prebuilt_runtime(tmp
 
 @pytest.mark.full
 def test_gpt_oss_with_lora_on_its_mxfp4_experts_exports_them_expanded(tmp_path):
-    settings = {"max_steps": 10, "target_modules": ["all-linear", "experts"]}
+    settings = {"max_steps": 10, "max_length": 1000, "target_modules": ["all-linear", "experts"]}
     result = tunecast.run(tiny.write_config(tmp_path, makers.write(tmp_path / "base", "gpt-oss"), train=settings))
     assert result.files[0].kl < 0.001 and result.not_run == []
     assert MXFP4 not in {tensor.kind for tensor in headers.read(result.files[0].path).tensors}
+
+
+@torch.no_grad()
+def test_a_4_bit_copy_of_gemma_3_may_name_its_skipped_layers_the_old_way(tmp_path):
+    skipped = ["lm_head", "model.vision_tower", "model.multi_modal_projector", "model.language_model.layers.1.mlp"]
+    packing = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=skipped
+    )
+    source, folder = makers.write(tmp_path / "base", "Gemma 3"), tmp_path / "packed"
+    transformers.AutoModelForCausalLM.from_pretrained(
+        source, quantization_config=packing, device_map="cpu"
+    ).save_pretrained(folder)
+    config = (folder / "config.json").read_text().replace("model.language_model.", "language_model.model.")
+    (folder / "config.json").write_text(config.replace('"model.', '"'))
+    base = Base(Content("", folder), "nf4")
+    whole, plain = (
+        loading.load(each, 512, "cpu", torch.float32) for each in (base, Base(Content("", source), "16bit"))
+    )
+    ours, theirs = (each.model.language_model.layers for each in (whole, plain))
+    assert [torch.equal(ours[at].mlp.up_proj.weight, theirs[at].mlp.up_proj.weight) for at in (0, 1)] == [False, True]
+    torch.testing.assert_close(scores(loading.load_by_layer(base, 512)), scores(whole.eval()), atol=1e-4, rtol=0)
