@@ -118,7 +118,10 @@ def test_a_store_of_format_1_gives_its_files_and_makes_none_of_them_again(stored
     tunecast.run(stored, ["export.quants=[Q4_0]", "export.imatrix=true", "export.lora=true", "gate.max_drop=1"])
     assert len(before) == 2 and {path.name: path.read_bytes() for path in out.glob("*.gguf")} == before
     tunecast.export({"adapter": str(out / "adapter"), "model": str(stored.parent / "base")}, until="reference")
-    assert set(executed) & {each.kind for each in one_of_each_kind()} <= {"publish", "adapter"}
+    # Judging the LoRA file takes its untuned base, which is scratch.
+    assert [kind for kind in executed if kind in {each.kind for each in one_of_each_kind()}] == [
+        "merge", "convert", "publish", "adapter",
+    ]  # fmt: skip
 
 
 def test_a_store_of_format_1_exports_a_new_type_without_its_dataset_and_trains_nothing(stored, executed):

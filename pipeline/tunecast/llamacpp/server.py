@@ -161,6 +161,9 @@ def _last_words(process: subprocess.Popen[bytes], log: Path, start: int) -> str:
     lines = log.read_bytes()[start:].decode(errors="replace").splitlines()
     if short := next(filter(_NO_MEMORY.search, lines), None):
         raise StageError(f"llama-server ran out of memory. Free some, or check a smaller type. It said: {short[-200:]}")
+    # Its log is written by a thread of its own, which an exit can cut short.
+    if (process.returncode or 0) > 0 and not re.search("(?i)error|fail|assert", "\n".join(lines)):
+        raise StageError("llama-server ended before it said why, perhaps as it ran out of memory. Run this again.")
     return processes.last_words(lines)
 
 
