@@ -7,7 +7,6 @@ import contextlib
 import os
 import shutil
 import sys
-import tempfile
 import time
 import tomllib
 import urllib.error
@@ -92,10 +91,10 @@ def for_one_run() -> Iterator[Callable[[], None]]:
     home = cache_home() / "prefect"
     home.mkdir(parents=True, exist_ok=True)
     blank = home / f"blank-{version('prefect')}.db"
-    with tempfile.TemporaryDirectory(prefix="tunecast-prefect-") as name:
-        database = Path(name) / "prefect.db"
+    with files.temporary("tunecast-prefect-") as folder:
+        database = folder / "prefect.db"
         settings = {
-            "PREFECT_HOME": name,
+            "PREFECT_HOME": str(folder),
             "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{database}",
             "PREFECT_SERVER_UI_ENABLED": "false",
             "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",

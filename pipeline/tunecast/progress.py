@@ -1,9 +1,10 @@
 """Progress on standard error: bars with time left on a terminal or in a notebook, plain lines in a log."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 15
@@ -11,6 +12,28 @@ SECONDS_BETWEEN_LINES = 15
 _bars: dict[str, Any] = {}
 _last_line: dict[str, float] = {}
 _forward: Callable[[str, tuple[Any, ...]], None] | None = None
+
+
+class _Stderr:
+    """Output never decides a run: once a pipe or a terminal is gone, what would go there is dropped."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str) -> None:
+        show(text, sys.stderr)
+
+    def flush(self) -> None:
+        """Each write is flushed."""
+
+
+def show(text: str, stream: TextIO) -> None:
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError:
+        # Python flushes the stream again at exit, and would then change the status.
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def forward_to(send: Callable[[str, tuple[Any, ...]], None]) -> None:
@@ -22,10 +45,13 @@ def forward_to(send: Callable[[str, tuple[Any, ...]], None]) -> None:
 def say(text: str) -> None:
     if _forward:
         _forward("say", (text,))
-    elif _bars and _interactive():
-        next(iter(_bars.values())).write(text, file=sys.stderr)
+    elif _bars and not isinstance(next(iter(_bars.values())), tuple):
+        with (bar := next(iter(_bars.values()))).get_lock():
+            bar.clear(nolock=True)
+            show(text + "\n", sys.stderr)
+            bar.refresh(nolock=True)
     else:
-        print(text, file=sys.stderr, flush=True)
+        show(text + "\n", sys.stderr)
 
 
 def update(label: str, done: int, total: int | None, unit: str = "row", note: str = "") -> None:
@@ -38,11 +64,21 @@ def update(label: str, done: int, total: int | None, unit: str = "row", note: st
     if label not in _bars:
         _last_line[label] = now
         _bars[label] = (
-            tqdm(desc=f"  {label}", total=total, initial=done, unit=unit, unit_scale=unit == "B", leave=False)
+            tqdm(
+                None,
+                f"  {label}",
+                total,
+                False,
+                _Stderr(),
+                initial=done,
+                unit=unit,
+                unit_scale=unit == "B",
+                dynamic_ncols=True,
+            )
             if _interactive()
             else (now, done)
         )
-    if _interactive():
+    if not isinstance(_bars[label], tuple):
         _bars[label].set_postfix_str(note, refresh=False)
         _bars[label].update(done - _bars[label].n)
     elif now - _last_line[label] >= SECONDS_BETWEEN_LINES:
@@ -80,4 +116,4 @@ def _close(label: str) -> None:
 
 
 def _interactive() -> bool:
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+    return bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules

@@ -88,6 +88,8 @@ def test_yaml_as_people_type_it():
         ("model: [", "not valid YAML"),
         ("", "must hold settings"),
         (MINIMAL + "name: ../up\n", "no slashes"),
+        (MINIMAL + 'name: a"""b\n', "triple quotes"),
+        (MINIMAL + "train:\n\trank: 4\n", "line 5.*use spaces"),
         (MINIMAL + "train: 5\n", "train is a section"),
         (MINIMAL + "train:\n  learning_rate: nan\n", "finite"),
         (
@@ -144,3 +146,8 @@ def test_trls_and_axolotls_names_are_taken_and_the_default_optimizer_is_in_no_ke
     train = load_config(written(MINIMAL), typed).train
     assert (train.optimizer, train.keep_best, train.train_on_prompt) == ("adamw_8bit", True, True)
     assert load_config("job.yaml", ["train.optim=adamw_torch"]).train.recipe() == load_config("job.yaml").train.recipe()
+
+
+def test_an_empty_name_is_the_files_and_settings_can_be_merged_in():
+    config = load_config(written(MINIMAL + "name:\ntrain:\n  <<: [{rank: 4, seed: 1}, {seed: 2}]\n  rank: 8\n"))
+    assert (config.name, config.train.rank, config.train.seed) == ("job", 8, 1)

@@ -5,9 +5,11 @@ import io
 import json
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from tunecast import progress
 from tunecast.errors import TunecastError
 from tunecast_flows.cli import arguments
 
@@ -16,6 +18,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     argv = sys.argv[1:] if argv is None else argv
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, _hang_up)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     reply: dict[str, Any] = {"ok": True, "error": None, "exit_status": 0, "stages": [], "checks": [], "files": []}
@@ -30,28 +34,31 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         reply |= fields
     except TunecastError as error:
         reply |= {"ok": False, "error": str(error), "exit_status": error.exit_status}
-    except OSError as error:
-        reply |= {
-            "ok": False,
-            "error": f"{error.filename or 'A file'}: {error.strerror or error}",
-            "exit_status": 1,
-        }
     except BaseException as error:
         # Inside a flow, Prefect turns SIGTERM into an exception of its own.
-        if type(error).__name__ not in ("KeyboardInterrupt", "TerminationSignal", "CancelledError"):
+        if type(error).__name__ in ("KeyboardInterrupt", "TerminationSignal", "CancelledError"):
+            cause = "Stopped. Finished work is kept, and the same command resumes."
+        elif isinstance(error, OSError):
+            cause = f"{error.filename or 'A file'}: {error.strerror or error}"
+        elif isinstance(error, Exception):
+            progress.show(traceback.format_exc(), sys.stderr)
+            cause = f"This is a fault in Tunecast: {type(error).__name__}: {error}. Finished work is kept."
+        else:
             raise
-        reply |= {
-            "ok": False,
-            "error": "Stopped. Finished work is kept, and the same command resumes.",
-            "exit_status": 1,
-        }
-    with contextlib.suppress(BrokenPipeError):
-        if "--json" in argv:
-            print(json.dumps(reply), flush=True)
-        elif shown:
-            print(shown, flush=True)
+        from tunecast.commands.run import begun
+
+        reply |= begun[-1].model_dump(mode="json") if begun else {}
+        reply |= {"ok": False, "error": cause, "exit_status": 1}
+    if "--json" in argv or shown:
+        progress.show((json.dumps(reply) if "--json" in argv else shown) + "\n", sys.stdout)
     if not reply["ok"]:
         from tunecast.report.text import printable
 
-        print("\n" * bool(shown) + printable(reply["error"]), file=sys.stderr)
+        progress.say("\n" * bool(shown) + printable(reply["error"]))
     sys.exit(reply["exit_status"])
+
+
+def _hang_up(*_: object) -> NoReturn:
+    """A lost terminal sends this twice, and the second must not cut the checkpoint short."""
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    raise KeyboardInterrupt

@@ -29,9 +29,9 @@ def _users(store: Store, releases_kept: int | None = None) -> dict[str, list[str
     for record in records.runs(store):
         for artifact in record.artifacts.values() if store.find(record.artifacts["adapter"]) else ():
             users.setdefault(artifact, []).append(record.name)
-    published = records.releases(store)
-    for name in dict.fromkeys(release.name for release in published):
-        numbered = list(enumerate((release for release in published if release.name == name), 1))
+    published = records.numbered(records.releases(store))
+    for name in dict.fromkeys(release.name for _, release in published):
+        numbered = [each for each in published if each[1].name == name]
         # The last release of each output folder is what a gate there compares with.
         live = {each[1].output: each for each in numbered if Path(each[1].output).is_dir()}
         for number, release in [*numbered[-(releases_kept or len(numbered)) :], *live.values()]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from tunecast.llamacpp.server import Server, serve
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.llamacpp.tools import Tools
 from tunecast.stages.original.untuned import original_gguf
+from tunecast.store import files
 from tunecast.store.published import published, published_file
 
 CONTEXT = 4096
@@ -100,10 +100,10 @@ def open_chat(
             raise InputError("--compare needs the config, since a GGUF does not hold its original.")
         # The published file has data.system in its template, and the original must be told.
         models["original"] = original_gguf(target.config, target.file), system or target.config.data.system
-    with tempfile.TemporaryDirectory(prefix="tunecast-") as folder, contextlib.ExitStack() as running:
+    with files.temporary() as folder, contextlib.ExitStack() as running:
         talks = {}
         for name, (file, opening) in models.items():
-            server = running.enter_context(serve(target.runtime, file, Path(folder) / name, target.context))
+            server = running.enter_context(serve(target.runtime, file, folder / name, target.context))
             talks[name] = Talk(server, [{"role": "system", "content": opening}] * bool(opening), options, [])
         yield talks
 

@@ -2,7 +2,6 @@
 
 import csv
 import re
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from tunecast.results import Result
 from tunecast.sources import tables
 from tunecast.stages.original import named_metrics
 from tunecast.stages.original.untuned import original_gguf
+from tunecast.store import files
 from tunecast.store.artifacts import Store
 from tunecast.store.published import published, published_file, require_as_written
 from tunecast.tokenizer.chat import Chat
@@ -110,8 +110,8 @@ def _answers(
     asked = [(each.prompt_ids, room) for each, room in zip(examples, rooms, strict=True)]
     longest = max(len(ids) + room for ids, room in asked)
     with (
-        tempfile.TemporaryDirectory(prefix="tunecast-") as folder,
-        serve(runtime, file, Path(folder) / "log", longest, len(asked)) as server,
+        files.temporary() as folder,
+        serve(runtime, file, folder / "log", longest, len(asked)) as server,
     ):
         replies = readings.side_by_side(server, lambda each: server.complete(*each), asked, f"asking {name}")
     return [chat.decode(reply["tokens"][: -1 if reply["stop_type"] == "eos" else None]) for reply in replies]

@@ -1,9 +1,7 @@
 """`tunecast ollama`: creates the published model in Ollama, and holds its prompts and answers against the reference."""
 
 import os
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from tunecast import progress
 from tunecast.checks import prompts
@@ -21,6 +19,7 @@ from tunecast.ollama.client import Ollama
 from tunecast.outcome import Findings, Outcome
 from tunecast.results import Result
 from tunecast.stages.publish.card import ollama_name
+from tunecast.store import files
 from tunecast.store.artifacts import Store
 from tunecast.store.published import current, published, published_file
 
@@ -98,8 +97,8 @@ def _asked_afresh(config: Config, quant: str, report: Outcome) -> list[Asked]:
     """Without the run's store, the checked file answers the report's prompts in llama.cpp."""
     target, found = Target.find(config, (), quant), []
     with (
-        tempfile.TemporaryDirectory(prefix="tunecast-") as folder,
-        serve(target.runtime, target.file, Path(folder) / "log", target.context) as server,
+        files.temporary() as folder,
+        serve(target.runtime, target.file, folder / "log", target.context) as server,
     ):
         for row in progress.track(report.answers[:ROWS], "asking llama.cpp", len(report.answers[:ROWS])):
             example = Example(messages=[{"role": "user", "content": row.prompt}], prompt="", prompt_ids=[])

@@ -3,15 +3,14 @@
 from typing import Any
 
 from tunecast.config.schema import Config
-from tunecast.store import files, records
+from tunecast.store import files, published
 from tunecast.store.artifacts import Store
-from tunecast.store.published import current
 
 
 def history(config: Config) -> list[dict[str, Any]]:
     store, listed = Store(), []
-    live = current(config, store)
-    for number, release in enumerate(records.releases(store, config.name), 1):
+    live = published.current(config, store)
+    for number, release in enumerate(published.history(config, store), 1):
         bundle = store.find(release.bundle)
         report = files.read_json(bundle.path / "report.json") if bundle and not store.damage(bundle) else None
         figures = [

@@ -5,13 +5,14 @@ from tunecast.config.schema import Config
 from tunecast.errors import InputError
 from tunecast.store import output, records
 from tunecast.store.artifacts import Store
+from tunecast.store.published import history
 
 
 def restore(config: Config, number: int) -> None:
     """The restored release becomes the newest, so it is the one that a gate compares with."""
     store = Store()
     with store.in_use():
-        published = records.releases(store, config.name)
+        published = history(config, store)
         if not 1 <= number <= len(published):
             raise InputError(f"{config.name} has {len(published)} release(s), so there is no release {number}.")
         release = published[number - 1]
@@ -24,8 +25,8 @@ def restore(config: Config, number: int) -> None:
         if merged and (not (holder := store.find(listed[merged[0]]["artifact"])) or store.damage(holder)):
             progress.say("The merged folder was scratch and has been freed, so the release comes back without it.")
             bundle.manifest.facts["listed"] = {name: entry for name, entry in listed.items() if name not in merged}
-        output.deliver(store, bundle, config.output)
-        again = records.Release(
-            name=config.name, output=str(config.output), bundle=release.bundle, artifacts=release.artifacts
-        )
+        for warning in output.deliver(store, bundle, config.output):
+            progress.say(warning)
+        kept = release.model_dump(include={"name", "bundle", "artifacts"})
+        again = records.Release(**kept, output=str(config.output), first_output=release.project)
         records.save_release(store, again)

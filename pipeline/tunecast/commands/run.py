@@ -1,5 +1,6 @@
 """`tunecast run` and `export`: the job, to a result. A failure becomes a result too, with a report."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Sequence
@@ -16,6 +17,9 @@ from tunecast.results import Result
 from tunecast.store import files
 from tunecast.store.artifacts import Store
 
+begun: collections.deque[Result] = collections.deque(maxlen=1)
+"""The result of the latest run, as far as it got, for a caller that was interrupted."""
+
 
 def execute(source: ConfigSource, overrides: Sequence[str], request: Request, kind: type[Run] = Run) -> Result:
     result, run = Result(), None
@@ -25,6 +29,7 @@ def execute(source: ConfigSource, overrides: Sequence[str], request: Request, ki
             request = dataclasses.replace(request, may_train=False, adapter_id=adapter_id)
         run = kind(config, request)
         result = run.result
+        begun.extend([result] * (not request.only_cached))
         run.walk(pipeline)
         if run.error:
             raise run.error
@@ -36,7 +41,8 @@ def execute(source: ConfigSource, overrides: Sequence[str], request: Request, ki
         else:
             progress.say(str(error))
     except OSError as error:
-        result.fail(f"{error.filename or 'The store'}: {error.strerror or error}. Finished stages are kept.")
+        place = error.filename or (run.store.root if run else "The store")
+        result.fail(f"{place}: {error.strerror or error}. Finished stages are kept.")
     if run and run.works and result.exit_status == 1 and not request.only_cached:
         with contextlib.suppress(OSError), files.lock(folder := run.store.root / "reports" / run.config.name):
             result.report = page.write(result, folder)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from tunecast.sources import models
 from tunecast.sources.models import ModelSource
 from tunecast.stages.reference import RecordReference
 from tunecast.stages.verify import Measured, Standard, Verify
+from tunecast.store import files
 from tunecast.store.artifacts import Store
 from tunecast.store.content import Content
 from tunecast.store.hashing import sha256
@@ -81,8 +81,8 @@ def own_llamacpp() -> LlamaCppSettings:
 def workbench() -> Iterator[tuple[Runtime, Path]]:
     tools = Tools(own_llamacpp())
     tools.install(converter=False)
-    with tempfile.TemporaryDirectory(prefix="tunecast-") as folder:
-        yield tools.for_checks(), Path(folder)
+    with files.temporary() as folder:
+        yield tools.for_checks(), folder
 
 
 def quant_of(header: Header) -> str:

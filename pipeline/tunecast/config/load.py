@@ -1,5 +1,6 @@
 """Reads a YAML config and `key=value` overrides, and reports all of their mistakes at once."""
 
+import collections
 import copy
 import difflib
 import os
@@ -21,6 +22,7 @@ MAX_CONFIG_BYTES = 1_000_000
 MAX_VALUES = 100_000
 FROM_ENVIRONMENT = "env:"
 """An override `env:NAME` stands for the `key=value` in that variable, which keeps a secret out of Prefect's records."""
+MISTAKES_NAMED = 100
 LEAST_LIKENESS = 0.75
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 DATA_SUFFIX = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|xlsx?|txt|md|gz|bz2|xz|zip|zst)$", re.IGNORECASE)
@@ -30,6 +32,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     """Build a config from a YAML file, a model's name, a mapping or another config, with overrides on top."""
+    stem = None
     if isinstance(source, Config):
         label, settings = source.name, source.model_dump(mode="json", exclude_unset=True)
     elif isinstance(source, Mapping):
@@ -39,15 +42,19 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     else:
         file = Path(source).expanduser()
         label, settings = str(source), _anchored(_read(file), file.absolute().parent)
-        settings.setdefault("name", file.stem)
+        stem = file.stem
     mistakes = [mistake for override in overrides if (mistake := _apply(override, settings))]
-    settings = _without_blanks(settings)
+    settings = _without_blanks(settings | {"name": settings.get("name") or stem})
     settings.setdefault("output", str(Path.cwd() / "outputs" / str(settings.get("name", "model"))))
     mistakes += _missing(settings)
+    unnamed = 0
     try:
         config = Config.model_validate(settings)
     except ValidationError as error:
-        mistakes += dict.fromkeys(_explain(problem) for problem in error.errors())
+        mistakes += dict.fromkeys(_explain(problem) for problem in error.errors()[:MISTAKES_NAMED])
+        unnamed = max(0, error.error_count() - MISTAKES_NAMED)
+    if unnamed:
+        raise InputError(f"{label} has {len(mistakes) + unnamed:,} mistakes. Is it a config? The first: {mistakes[0]}")
     if len(mistakes) > 1:
         raise InputError(f"{label} has {len(mistakes)} mistakes:\n" + "\n".join(f"  {line}" for line in mistakes))
     if mistakes:
@@ -81,10 +88,12 @@ def _read(file: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"Cannot read the config {file}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{file} line {line} is not UTF-8 text. Save it as UTF-8.") from error
     except yaml.YAMLError as error:
         cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise InputError(f"{file} is not valid YAML: {cause[:400]}") from error
+        tab = " YAML takes no tabs there: use spaces." * ("'\\t'" in cause)
+        raise InputError(f"{file} is not valid YAML: {cause[:400]}{tab}") from error
     if not isinstance(settings, dict):
         raise InputError(f"{file} must hold settings such as `model:` and `data:`. `tunecast init DATA` writes them.")
     return settings
@@ -103,9 +112,14 @@ def _parse(text: str) -> Any:
             if node.flow_style and len(node.value) == 1 and node.value[0][1].value == "":
                 return f"{{{node.value[0][0].value}}}"  # `prompt: {text}`, typed without quotes
             keys = [str(key.value) for key, _ in node.value]
-            if twice := [key for index, key in enumerate(keys) if key in keys[:index]]:
+            if twice := [key for key, count in collections.Counter(keys).items() if count > 1]:
                 raise yaml.YAMLError(f"{twice[0]} is set twice")
-            return {key: build(value) for key, (_, value) in zip(keys, node.value, strict=True)}
+            built = {key: build(value) for key, (_, value) in zip(keys, node.value, strict=True)}
+            merged = built.pop("<<", [])
+            merged = merged if isinstance(merged, list) else [merged]
+            if not all(isinstance(each, dict) for each in merged):
+                raise yaml.YAMLError("<<: takes settings, as in <<: *defaults")
+            return dict(collections.ChainMap(built, *merged))
         return None if node is None or node.tag.endswith(":null") else node.value
 
     try:

@@ -43,8 +43,10 @@ def _quant(name: str) -> str:
 
 
 def _file_name(name: str) -> str:
-    if not name.strip(". ") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode()) > 150:
-        raise ValueError("it names files, so it takes up to 150 bytes and no slashes or control characters")
+    if not name.strip(". ") or re.search(r'[/\\\x00-\x1f]|"""', name) or len(name.encode()) > 150:
+        raise ValueError(
+            "it names files, so it takes up to 150 bytes and no slashes, control characters or triple quotes"
+        )
     return name
 
 

@@ -60,6 +60,18 @@ def encode(chat: Chat, row: Conversation | str, max_length: int) -> Encoded:
         raise BadRow("it holds half of a surrogate pair, such as a cut emoji, which is not text") from error
 
 
+def unencoded(row: Conversation | str) -> Encoded:
+    """Enough to count the row, and to tell whether it is held out."""
+    if isinstance(row, str):
+        return Encoded([], {}, set(), row)
+    last = max(at for at, each in enumerate(row.messages) if each["role"] == "assistant" and "untrained" not in each)
+    return Encoded([], {}, set(), _identity(row.messages[:last]))
+
+
+def _identity(messages: list[Any]) -> list[Any]:
+    return [each["content"] for each in messages if each["role"] != "system"]
+
+
 def _conversation(chat: Chat, row: Conversation, max_length: int) -> Encoded:
     samples = [Sample()]
     stops = set()
@@ -91,7 +103,7 @@ def _conversation(chat: Chat, row: Conversation, max_length: int) -> Encoded:
         "answer_ids": answer,
         "calls": [call["function"] for call in row.messages[turn.index].get("tool_calls", ())],
     }
-    return Encoded(samples, example, stops, [each["content"] for each in before if each["role"] != "system"])
+    return Encoded(samples, example, stops, _identity(before))
 
 
 def _raw(chat: Chat, text: str, max_length: int) -> Encoded:

@@ -2,13 +2,14 @@
 
 import collections
 import itertools
+import math
 import re
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from tunecast import progress
 from tunecast.data.columns import BadRow
-from tunecast.data.encode import Encoded, encode
+from tunecast.data.encode import Encoded, encode, unencoded
 from tunecast.data.readers import files, lines
 from tunecast.data.shapes import Columns, Conversation, Shapes
 from tunecast.errors import InputError
@@ -46,15 +47,18 @@ class Walk:
         special = [token["content"] for token in chat.added.values() if token["special"]]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
-    def rows(self, sources: Sequence[DataFile], held_out: Container[str] = ()) -> Iterator[Row]:
-        """`held_out` holds the prompt hashes of rows that should not be among these."""
+    def rows(self, sources: Sequence[DataFile], held_out: Container[str] = (), most: float = math.inf) -> Iterator[Row]:
+        """`held_out` holds the prompt hashes of rows that should not be among these.
+
+        Rows after the first `most` are read but not encoded, and so have no samples.
+        """
         kept, dropped_before = 0, self.dropped_count
         first_drop = None
         for source in sources:
             for line, cells in self._recognised(source):
                 try:
                     shaped = self.shapes.read(cells)
-                    encoded = encode(self.chat, shaped, self.max_length)
+                    encoded = encode(self.chat, shaped, self.max_length) if kept < most else unencoded(shaped)
                 except BadRow as error:
                     reason = f"{source.label} line {line}: {error}"
                     first_drop = first_drop or reason
@@ -120,5 +124,5 @@ class Walk:
         if shaped.messages[-1]["role"] != "assistant":
             self._remark("go on after their last answer, and those turns are not trained", where)
         said = [each["content"].strip() for each in shaped.messages if "tool_calls" in each]
-        if not all(any(text in sample.text for sample in encoded.samples) for text in said):
+        if encoded.samples and not all(any(text in sample.text for sample in encoded.samples) for text in said):
             self._remark("have text beside a tool call, which the chat template leaves out", where)

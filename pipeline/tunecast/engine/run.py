@@ -1,7 +1,6 @@
 """Takes a stage, and returns its artifact: from the store when it is there, by running the stage otherwise."""
 
 import contextlib
-import errno
 import time
 import traceback
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from tunecast.errors import InputError, StageError, TunecastError
 from tunecast.llamacpp.tools import Tools
 from tunecast.outcome import StageResult
 from tunecast.results import Result
-from tunecast.store import files, records
+from tunecast.store import disks, files, records
 from tunecast.store.artifacts import Artifact, Manifest, Store
 from tunecast.store.content import contents
 
@@ -175,6 +174,8 @@ class Run:
         damage = self.store.damage(found) if found and need_files else None
         if not found and self.store.payload(stage.id, scratch=False).exists():
             damage = "manifest.json is missing or has changed"
+        if damage and self.store.uncommitted(stage.id):
+            return None, "it was made, but stopped before it was recorded"
         if damage and stage.trains:
             raise StageError(
                 f"The adapter in {self.store.home(stage.id)} is damaged: {damage}. Put the file back from a "
@@ -216,8 +217,11 @@ class Run:
                     self._restore(part.origin)
                 entry.status = "failed"
             self.request.wrap(_title(stage, entry), work)
-        except TunecastError as error:
-            entry.reason = str(error).splitlines()[0] if entry.status == "failed" else "not reached"
+        except (WorkToDo, Rebuilt):
+            raise
+        except BaseException as error:
+            cause = str(error).partition("\n")[0] if isinstance(error, Exception) else "stopped"
+            entry.reason = cause if entry.status == "failed" else "not reached"
             self.note(entry)
             raise
         entry.path = made[0].path
@@ -247,7 +251,8 @@ class Run:
             progress.say(f"{_title(stage, entry)}: {entry.reason}")
             began = time.monotonic()
             try:
-                facts = self._execute(stage, entry.label).model_dump(mode="json")
+                made_before = stage.trains and entry.name != self.request.redo and self.store.uncommitted(stage.id)
+                facts = made_before or self._execute(stage, entry.label).model_dump(mode="json")
             finally:
                 entry.seconds = _since(began)
             kind, key = stage.id.split("/")
@@ -270,23 +275,25 @@ class Run:
         try:
             with files.building(target) as out:
                 try:
-                    if not (stage.worker and self.isolate):
-                        return stage.run(out, log)
-                    self._worker = self._worker or Worker(stage.worker, log)
-                    return self._worker.run(stage, out, log)
-                except BaseException:
+                    if stage.worker and self.isolate:
+                        self._worker = self._worker or Worker(stage.worker, log)
+                        facts = self._worker.run(stage, out, log)
+                    else:
+                        facts = stage.run(out, log)
+                    self.store.note_made(stage.id, facts.model_dump(mode="json"))
+                    return facts
+                except BaseException as error:
                     self.close()
+                    if isinstance(error, Exception):
+                        # Asked here, since removing the stage's half-written files makes room.
+                        disks.explain(error, [target.parent, self.store.root])
                     raise
         except TunecastError as error:
             if error.exit_status != 1:
                 raise
             raise type(error)(f"{label} failed. {error}\nLog: {log}") from error
         except Exception as error:
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise StageError(
-                    f"{label} failed: no space left on the disk that holds {target.parent}. Free some, for example "
-                    "with `tunecast cache gc`, and run the same command again. Finished stages are kept."
-                ) from error
+            disks.explain(error, [target.parent])
             log.write_text(log.read_text(errors="replace") + traceback.format_exc())
             raise StageError(f"{label} failed. {type(error).__name__}: {error}\nLog: {log}") from error
         finally:

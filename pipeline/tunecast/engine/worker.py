@@ -6,6 +6,7 @@ import pickle
 import socket
 import sys
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -35,15 +36,21 @@ class Worker:
         self._socket, self._line = ours, Connection(os.dup(ours.fileno()))
 
     def run(self, stage: Stage[F], out: Path, log: Path) -> F:
-        try:
+        with self._talking(log):
             self._line.send((stage, out, log))
-            while True:
+        while True:
+            with self._talking(log):
                 kind, body = self._line.recv()
-                if kind == "done":
-                    return body
-                if kind == "failed":
-                    raise body
-                getattr(progress, kind)(*body)
+            if kind == "done":
+                return body
+            if kind == "failed":
+                raise body
+            getattr(progress, kind)(*body)
+
+    @contextlib.contextmanager
+    def _talking(self, log: Path) -> Iterator[None]:
+        try:
+            yield
         except (EOFError, ConnectionError):
             said = processes.last_words(log.read_text(errors="replace").splitlines())
             status = self._process.wait()
@@ -63,16 +70,16 @@ def _serve(line: Connection) -> None:
         stage, out, log = line.recv()
         with log.open("a") as output:
             for stream in (sys.stdout, sys.stderr):
-                stream.flush()
+                progress.show("", stream)
                 os.dup2(output.fileno(), stream.fileno())
         reply: tuple[str, Any]
         try:
             reply = "done", stage.run(out, log)
         except Exception as error:  # noqa: BLE001 (the parent reports it, and points to the traceback in the log)
-            traceback.print_exc()
+            progress.show(traceback.format_exc(), sys.stderr)
             plain = isinstance(error, TunecastError) or type(error) is OSError
             reply = "failed", error if plain else StageError(f"{type(error).__name__}: {error}")
-        sys.stderr.flush()
+        progress.show("", sys.stderr)
         line.send_bytes(pickle.dumps(reply))
 
 

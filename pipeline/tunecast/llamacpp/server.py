@@ -7,7 +7,6 @@ import os
 import re
 import secrets
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.header import Header, Tensor
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.llamacpp.vocabulary import TOKENS
+from tunecast.store import files
 
 SECONDS_TO_LOAD = 1800
 MOST_SLOTS = 64
@@ -190,8 +190,8 @@ def serve_vocabulary(runtime: Runtime, header: Header, log: Path) -> Iterator[Se
     model |= {f"llama.{key}": value for key, value in sizes.items()}
     stub = Header(header.under("general.name") | header.under("tokenizer."), tensors).changed(model)
     with contextlib.ExitStack() as running:
-        with tempfile.TemporaryDirectory(prefix="tunecast-") as folder:
-            path = Path(folder) / "vocabulary.gguf"
+        with files.temporary() as folder:
+            path = folder / "vocabulary.gguf"
             headers.write(stub, path)
             server = running.enter_context(serve(runtime, path, log, options=["-t", 1, "-ngl", 0, "-b", 32, "-ub", 32]))
         yield server

@@ -1,5 +1,6 @@
 """Turns what `data.train` and `data.eval` name into local files. Remote ones are checked for changes."""
 
+import functools
 import glob
 import json
 import urllib.parse
@@ -14,7 +15,7 @@ from tunecast.config.load import DATA_SUFFIX
 from tunecast.config.schema import Source
 from tunecast.errors import InputError, StageError
 from tunecast.sources.models import hub_error
-from tunecast.store import files
+from tunecast.store import files, output
 from tunecast.store.artifacts import Store
 from tunecast.store.content import UNKNOWN, Content, unkeyed
 from tunecast.store.hashing import digest, hash_file
@@ -97,6 +98,8 @@ def _local(name: str) -> list[Path]:
         matches = [Path(match) for match in sorted(glob.glob(name, recursive=True))]  # noqa: PTH207
     # Excel leaves `~$` lock files beside an open workbook, and macOS leaves `._` files on shared disks.
     matches = [file for file in matches if file.is_file() and not file.name.startswith(("~$", "."))]
+    published = functools.cache(lambda folder: {folder / name for name in output.written(folder)})
+    matches = [file for file in matches if not any(file in published(folder) for folder in file.parents)]
     if not matches:
         raise MissingData(
             f"No data file at {name}. A path is relative to the config file, or in an override to the working folder."

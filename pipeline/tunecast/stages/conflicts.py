@@ -1,9 +1,13 @@
 """Refuses, before any work, the settings that could only fail after training."""
 
+import contextlib
+from pathlib import Path
+
 from tunecast.config.quants import AUTO, QUANTS
 from tunecast.engine.run import Run
 from tunecast.engine.step import step
 from tunecast.errors import InputError
+from tunecast.sources import tables
 from tunecast.stages import gate
 from tunecast.stages.lora.factors import NOT_PLAIN
 from tunecast.stages.original import named_metrics
@@ -31,6 +35,12 @@ def refuse_conflicts(run: Run) -> None:
         raise InputError(f"{NOT_PLAIN}. Set export.lora=false.")
     if blocker := next((path for path in (config.output, *config.output.parents) if path.is_file()), None):
         raise InputError(f"output is {config.output}, but {blocker} is a file. Name a folder.")
+    named = [source for source in (*config.data.train, *config.data.eval) if Path(source.path).is_absolute()]
+    in_the_way = {config.output / name for name in ("README.md", "report.json")}
+    for source in named if any(map(Path.exists, in_the_way)) else ():
+        with contextlib.suppress(tables.MissingData):
+            if clash := in_the_way & {each.file.path for each in tables.resolve([source], "train", run.store, False)}:
+                raise InputError(f"{min(clash)} is read as data, and publishing would replace it. Set another output.")
     read_template(settings.chat_template, "export.chat_template")
     for metric in named_metrics(config):
         if metric.script:

@@ -18,6 +18,7 @@ from tunecast.store.hashing import digest, file_digest, hash_file
 from tunecast.store.remote import Remote
 
 FORMAT = 1
+UNCOMMITTED = "uncommitted.json"
 
 
 class Output(BaseModel):
@@ -142,6 +143,15 @@ class Store:
                 return f"{name} {fault}"
         return None
 
+    def note_made(self, artifact_id: str, facts: dict[str, Any]) -> None:
+        """Until `commit`, which can take long on a remote store, this tells a finished payload from a damaged one."""
+        files.write_json(self.home(artifact_id) / UNCOMMITTED, facts)
+
+    def uncommitted(self, artifact_id: str) -> dict[str, Any] | None:
+        home = self.home(artifact_id)
+        whole = (home / "files").exists() and not (home / "files.partial").exists()
+        return files.read_json(home / UNCOMMITTED) if whole else None
+
     def commit(self, manifest: Manifest, sync: bool) -> Artifact:
         """Record the files now in the payload folder. The manifest goes last, so it marks a whole artifact."""
         path = self.payload(manifest.id, manifest.scratch)
@@ -155,6 +165,7 @@ class Store:
         manifest.created = datetime.datetime.now(datetime.UTC).isoformat()
         manifest.seal = digest(manifest.model_dump(mode="json", exclude={"seal"}))
         self.write_note(f"artifacts/{manifest.id}/manifest.json", manifest.model_dump(mode="json"))
+        files.remove(self.home(manifest.id) / UNCOMMITTED)
         return Artifact(manifest, path)
 
     def free(self, artifact: Artifact) -> None:

@@ -5,12 +5,15 @@ import fcntl
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tunecast import progress
+
+_IN_USE = ".locked"
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -80,3 +83,15 @@ def lock(folder: Path, *, shared: bool = False, wait: bool = True, waiting: str 
         yield held
     finally:
         os.close(handle)
+
+
+@contextlib.contextmanager
+def temporary(prefix: str = "tunecast-") -> Iterator[Path]:
+    """A folder for the length of the block. One that a killed process left behind goes when the next is made."""
+    for mark in Path(tempfile.gettempdir()).glob(f"tunecast-*/{_IN_USE}"):
+        with contextlib.suppress(OSError), lock(mark.parent, wait=False) as abandoned:
+            if abandoned:
+                remove(mark.parent)
+    with tempfile.TemporaryDirectory(prefix=prefix) as name, lock(folder := Path(name)):
+        (folder / _IN_USE).touch()
+        yield folder

@@ -54,11 +54,11 @@ def difference(folder: Path, bundle: Artifact) -> str | None:
     return None
 
 
-def deliver(store: Store, bundle: Artifact, folder: Path) -> None:
+def deliver(store: Store, bundle: Artifact, folder: Path) -> list[str]:
+    """Returns a warning for each file of the user's that was in the way."""
     try:
         with files.lock(folder, waiting=f"Waiting for another run that is publishing to {folder}."):
-            if difference(folder, bundle):
-                _deliver(store, bundle, folder)
+            return _deliver(store, bundle, folder) if difference(folder, bundle) else []
     except OSError as error:
         raise StageError(
             f"publish failed: cannot write to {folder}: {error.strerror}. The checked files are kept in the store, "
@@ -66,8 +66,8 @@ def deliver(store: Store, bundle: Artifact, folder: Path) -> None:
         ) from error
 
 
-def _deliver(store: Store, bundle: Artifact, folder: Path) -> None:
-    new, old = wanted(bundle), written(folder)
+def _deliver(store: Store, bundle: Artifact, folder: Path) -> list[str]:
+    new, old, warnings = wanted(bundle), written(folder), []
     same_release = ledger(folder).get("release") == bundle.manifest.seal
     present = {name: file_digest(folder / name) for name in {*new, *old} if (folder / name).is_file()}
     kept = {name for name, digest in present.items() if digest == new.get(name) or (same_release and name in EDITABLE)}
@@ -89,13 +89,14 @@ def _deliver(store: Store, bundle: Artifact, folder: Path) -> None:
                 with contextlib.suppress(OSError):
                     (folder / name).parent.rmdir()
             elif name in new:
-                _set_aside(folder / name)
+                warnings.append(_set_aside(folder / name))
         for name in sorted(new.keys() - kept, key=lambda name: name.startswith("report")):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / name).replace(folder / name)
         _write_ledger(folder, staging, bundle.manifest.seal, {name: [digest] for name, digest in new.items()})
     finally:
         files.remove(staging)
+    return warnings
 
 
 def _write_ledger(folder: Path, staging: Path, release: str | None, listed: dict[str, list[str]]) -> None:
@@ -113,7 +114,7 @@ def _source(store: Store, bundle: Artifact, name: str) -> Path:
     return Path(holder.path / entry["file"])
 
 
-def _set_aside(path: Path) -> None:
+def _set_aside(path: Path) -> str:
     names = (path.with_name(f"{path.name}.bak{number or ''}") for number in itertools.count())
     target = path.rename(next(name for name in names if not name.exists()))
-    progress.say(f"{path.name} was not as Tunecast wrote it, so it is kept as {target.name}.")
+    return f"{path.name} in the output folder was not as Tunecast wrote it, so it is kept as {target.name}."

@@ -9,10 +9,25 @@ from tunecast.store import files, output, records
 from tunecast.store.artifacts import Store
 
 
+def project(config: Config, store: Store) -> str:
+    """A project goes by its output folder, and keeps its releases when that is moved."""
+    own = [each for each in records.releases(store, config.name) if each.output == str(config.output)]
+    return known.project if (known := own[-1] if own else current(config, store)) else str(config.output)
+
+
+def history(config: Config, store: Store) -> list[records.Release]:
+    """Oldest first. With none of its own, a config gets those of the last project that has its name."""
+    named, ours = records.releases(store, config.name), project(config, store)
+    return [each for each in named if each.project == ours] or [
+        each for each in named if each.project == named[-1].project
+    ]
+
+
 def current(config: Config, store: Store) -> records.Release | None:
     """The release that the output folder holds."""
     seal = output.ledger(config.output).get("release")
-    bundles = ((each, store.find(each.bundle)) for each in reversed(records.releases(store, config.name)))
+    named = sorted(records.releases(store, config.name), key=lambda each: each.output == str(config.output))
+    bundles = ((each, store.find(each.bundle)) for each in reversed(named))
     return next((release for release, bundle in bundles if bundle and bundle.manifest.seal == seal), None)
 
 

@@ -1,6 +1,9 @@
 """Run records, which tie settings to their artifacts, and the list of what each output folder has published."""
 
+import collections
 import datetime
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -33,6 +36,12 @@ class Release(BaseModel):
     artifacts: list[str]
     """Every artifact of the run that published it."""
     created: str = Field(default_factory=_now)
+    first_output: str | None = None
+    """Where its project began, if the output folder has since been moved or copied."""
+
+    @property
+    def project(self) -> str:
+        return self.first_output or self.output
 
 
 def save_run(store: Store, record: RunRecord, more: dict[str, str] | None = None) -> None:
@@ -58,3 +67,9 @@ def releases(store: Store, name: str | None = None) -> list[Release]:
     """Oldest first, so that a release keeps its number."""
     found = [Release(**note) for path in store.notes("releases") if (note := store.read_note(path))]
     return sorted((each for each in found if name in (None, each.name)), key=lambda each: each.created)
+
+
+def numbered(published: Sequence[Release]) -> list[tuple[int, Release]]:
+    """Each project counts its own, since two may have the same name."""
+    counts = collections.defaultdict[tuple[str, str], Iterator[int]](lambda: itertools.count(1))
+    return [(next(counts[each.name, each.project]), each) for each in published]

@@ -3,14 +3,14 @@
 import datetime
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tunecast.errors import InputError
+from tunecast.tokenizer.sandbox import Sandbox
 
 Message = dict[str, Any]
 
@@ -38,19 +38,19 @@ def _to_json(value: Any, **options: Any) -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-    )
+def _compile(source: str) -> Callable[..., str]:
+    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     sandbox.filters["tojson"] = _to_json
     sandbox.globals |= {
         "raise_exception": _raise,
         "strftime_now": lambda form: datetime.datetime.now().strftime(form),
     }
     try:
-        return sandbox.from_string(source)
+        return sandbox.limited(source)
     except jinja2.TemplateSyntaxError as error:
         raise InputError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
+    except (RecursionError, SyntaxError) as error:
+        raise InputError("The chat template is nested too deeply.") from error
 
 
 def render(
@@ -66,9 +66,11 @@ def render(
     if tools:
         variables["tools"] = tools
     try:
-        return template.render(messages=messages, add_generation_prompt=prompt, **roles, **variables)
+        return template(messages=messages, add_generation_prompt=prompt, **roles, **variables)
     except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise Rejected(f"the chat template rejects it: {error}") from error
+    except MemoryError as error:
+        raise InputError("The chat template builds a text that is too large for memory.") from error
 
 
 def literal(value: str | int | bool) -> str:

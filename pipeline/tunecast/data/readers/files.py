@@ -1,16 +1,17 @@
 """Opens a data file, and hands it to the reader for its kind."""
 
 import contextlib
+import csv
+import functools
 import io
 import itertools
 import json
 import re
 import zipfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from tunecast.data.readers import json_rows, sheets
+from tunecast.data.readers import json_rows, sheets, workbooks
 from tunecast.data.readers.lines import MAX_ROW_CHARACTERS, IsHeader, Row, limited_lines, too_large
 from tunecast.errors import InputError
 from tunecast.sources.tables import DataFile, with_label_names, without_nulls
@@ -26,18 +27,16 @@ def read(source: DataFile, is_header: IsHeader) -> Iterator[Row]:
             if kind == ".parquet":
                 yield from _parquet(raw)
             elif kind == ".xlsx":
-                yield from sheets.workbook(raw, source.sheet, is_header)
+                yield from workbooks.read(raw, source.sheet, is_header)
             elif kind in _TEXT_READERS:
-                yield from _TEXT_READERS[kind](io.TextIOWrapper(raw, encoding="utf-8-sig"), is_header)
+                yield from _TEXT_READERS[kind](io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape"), is_header)
             else:
                 raise InputError("its name must end in .jsonl, .json, .csv, .tsv, .parquet, .xlsx or .txt.")
-    except UnicodeDecodeError as error:
-        raise InputError(f'{source.label} is not UTF-8 text. Save it as UTF-8 (in Excel, "CSV UTF-8").') from error
     except InputError as error:
         separator = " " if str(error).startswith("line ") else ": "
         raise InputError(f"{source.label}{separator}{error}") from error
-    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{source.label} cannot be read as {source.ending}: {error}") from error
+    except Exception as error:  # each decompressor and parser has exceptions of its own
+        raise InputError(f"{source.label} cannot be read as {source.ending}: {str(error)[:300]}") from error
 
 
 @contextlib.contextmanager
@@ -58,11 +57,26 @@ def _open(source: DataFile) -> Iterator[tuple[Any, str]]:
             yield compr[compression](raw, mode="rb"), ""
 
 
-def _plain_text(text: IO[str], is_header: IsHeader) -> Iterator[Row]:
-    """Excel saves a tab-separated table as .txt."""
-    first = next(rest := limited_lines(text), "")
-    lines = itertools.chain([first], rest)
-    return sheets.delimited(lines, is_header) if "\t" in first and is_header(first.split("\t")) else _paragraphs(lines)
+def _plain_text(text: IO[str], is_header: IsHeader, any_table: bool = True) -> Iterator[Row]:
+    """Excel saves a tab-separated table as .txt. One whose columns do not fit is still no prose."""
+    opening = list(itertools.islice(rest := limited_lines(text), sheets.HEADER_SEARCH_ROWS))
+    heads = [line.split("\t") for line in opening[: 3 if any_table else 1]]
+    heads += [re.split("[,;]", line) for line in opening[:any_table]]
+    table = any(len(names) > 1 and is_header(names) for names in heads) or (any_table and _has_columns(opening))
+    lines = itertools.chain(opening, rest)
+    return sheets.delimited(lines, is_header) if table else _paragraphs(lines)
+
+
+def _has_columns(lines: Sequence[str]) -> bool:
+    """Whether every line has as many tabs, and they are not its indentation."""
+    try:
+        rows = [cells for cells in csv.reader(lines, delimiter="\t") if any(cells)]
+    except csv.Error:
+        return False
+    # The last row may be cut in the middle of a quoted cell.
+    rows = rows[: -1 if len(lines) == sheets.HEADER_SEARCH_ROWS else None]
+    widths = set(map(len, rows))
+    return len(rows) > 1 and len(widths) == 1 and min(widths) > 1 and any(cells[0].strip() for cells in rows)
 
 
 def _paragraphs(lines: Iterator[str]) -> Iterator[Row]:
@@ -83,7 +97,10 @@ def _parquet(raw: IO[bytes]) -> Iterator[Row]:
         json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     )
     labels = {name: kind["names"] for name, kind in features.items() if isinstance(kind, dict) and "names" in kind}
-    rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    if any(group.total_byte_size > 16 * MAX_ROW_CHARACTERS * max(1, group.num_rows) for group in groups):
+        raise InputError(f"its rows are over {MAX_ROW_CHARACTERS:,} characters, the limit for one row.")
+    rows = (row for batch in file.iter_batches(32) for row in batch.to_pylist())
     for number, row in enumerate(rows, 1):
         if len(str(row)) > MAX_ROW_CHARACTERS:
             raise too_large(number)
@@ -93,5 +110,6 @@ def _parquet(raw: IO[bytes]) -> Iterator[Row]:
 _TEXT_READERS = {
     **dict.fromkeys((".csv", ".tsv"), lambda text, is_header: sheets.delimited(limited_lines(text), is_header)),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), lambda text, _: json_rows.read(text)),
-    **dict.fromkeys((".txt", ".md"), _plain_text),
+    ".txt": _plain_text,
+    ".md": functools.partial(_plain_text, any_table=False),
 }

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from tunecast.data.readers.lines import MAX_ROW_CHARACTERS, Row, too_large
+from tunecast.data.readers.lines import MAX_ROW_CHARACTERS, Row, pieces, require_utf8, too_large
 from tunecast.errors import InputError
 
 MAX_DEPTH = 32
@@ -33,7 +33,7 @@ _JSON = json.JSONDecoder(parse_float=Number, parse_constant=lambda text: None if
 
 def read(text: IO[str]) -> Iterator[Row]:
     """JSON Lines when the first line is a whole row, and one document otherwise, whatever the file's name."""
-    lines = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+    lines = pieces(text)
     opening: list[str] = []
     filled: list[str] = []
     while len(filled) < 2 and (line := next(lines, "")):
@@ -45,7 +45,7 @@ def read(text: IO[str]) -> Iterator[Row]:
     # In a document, a comma or a closing bracket follows the first line's last value.
     by_line = first.endswith(("}", "]")) and second.startswith(first[:1])
     if not by_line and (first == "{" or first.startswith("[") or re.match(_WRAPPER, first)):
-        yield from _document("".join(opening) + text.read(MAX_JSON_CHARACTERS))
+        yield from _document(require_utf8("".join(opening) + text.read(MAX_JSON_CHARACTERS), 1))
         return
     for number, each in enumerate(itertools.chain(opening, lines), 1):
         if len(each) > MAX_ROW_CHARACTERS:
@@ -83,6 +83,8 @@ def _value(text: str, at: int, line: int) -> tuple[Any, int]:
         raise InputError(f"line {line}: not valid JSON: {error.msg} (column {error.colno}).") from error
     except RecursionError as error:
         raise InputError(too_deep) from error
+    except ValueError as error:
+        raise InputError(f"line {line}: a number has too many digits. Put quotes around it.") from error
     if end - at > MAX_ROW_CHARACTERS:
         raise too_large(line)
     if text.count("[", at, end) + text.count("{", at, end) > MAX_DEPTH and too_nested(value):

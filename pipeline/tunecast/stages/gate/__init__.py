@@ -93,8 +93,8 @@ def _rival(run: Run, new_file: File) -> tuple[Content, str] | None:
     if run.config.gate.against:
         return Content.of_file(Path(run.config.gate.against)), Path(run.config.gate.against).name
     store = run.store
-    here, history = str(run.config.output), enumerate(records.releases(store, run.config.name), 1)
-    for number, release in sorted(history, key=lambda each: (each[1].output == here, each[0]), reverse=True):
+    here, history = str(run.config.output), records.numbered(records.releases(store, run.config.name))
+    for number, release in reversed(sorted(history, key=lambda each: each[1].output == here)):  # noqa: C413 (ties too)
         bundle = store.find(release.bundle)
         published = Bundle.read(bundle).facts.files if bundle else {}
         if new_file.made.manifest.id in published.values():

@@ -23,6 +23,7 @@ from tunecast.stages.verify import Checked, file_name
 from tunecast.store import files, output, records
 from tunecast.store.content import Content, unkeyed
 from tunecast.store.hashing import digest, file_digest
+from tunecast.store.published import project
 
 
 class BundleFacts(Facts):
@@ -56,12 +57,15 @@ def publish(
     def deliver() -> None:
         if config.export.merged:
             run.need(merged.made)
-        output.deliver(run.store, bundle, config.output)
+        run.result.warn(*output.deliver(run.store, bundle, config.output))
 
+    began = project(config, run.store)
     if difference := output.difference(config.output, bundle):
         run.work(difference, deliver)
     used = [*run.used, *run.adopted]
-    release = records.Release(name=config.name, output=str(config.output), bundle=bundle.manifest.id, artifacts=used)
+    release = records.Release(
+        name=config.name, output=str(config.output), bundle=bundle.manifest.id, artifacts=used, first_output=began
+    )
     records.save_release(run.store, release)
     for told, file in zip(run.result.files, ggufs, strict=True):
         told.path = config.output / file_name(run, file)

@@ -5,7 +5,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -21,8 +20,7 @@ SECONDS_TO_SAVE = 100
 def launch(job: Job, out: Path, log: Path) -> None:
     machine = job.machine
     host, _, port = (machine.main_address or f"127.0.0.1:{processes.free_port()}").rpartition(":")
-    with tempfile.TemporaryDirectory(prefix="tunecast-") as name:
-        folder = Path(name)
+    with files.temporary() as folder:
         (folder / "job").write_bytes(pickle.dumps((job, out)))
         command = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node", machine.processes]
         command += ["--nnodes", machine.nodes, "--node-rank", machine.node_rank, "--master-addr", host]

@@ -1,0 +1,116 @@
+"""Jinja's sandbox, with limits on time and size. Templates come with models from anywhere."""
+
+import contextvars
+import functools
+import time
+from collections.abc import Callable, Iterable, Sized
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from tunecast.errors import InputError
+
+MAX_SOURCE = 1_000_000
+MAX_CHARACTERS = 20_000_000
+MAX_SECONDS = 3
+"""Of the processor, for one conversation."""
+_WIDENING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"}
+_deadline = contextvars.ContextVar[float]("deadline")
+
+
+def _limit(size: float) -> None:
+    if size > MAX_CHARACTERS:
+        raise InputError(f"The chat template builds a text of over {MAX_CHARACTERS:,} characters, which is the limit.")
+
+
+@jinja2.pass_context
+def _checked(_: Any, value: Any) -> Any:
+    """It takes the context so that Jinja does not work it out while compiling."""
+    if time.thread_time() > _deadline.get():
+        raise InputError(f"The chat template takes over {MAX_SECONDS} s for one conversation, which is the limit.")
+    _limit(len(value) if isinstance(value, str | list | tuple) else 0)
+    return value
+
+
+def _foresee(name: str, subject: Any, arguments: Iterable[Any]) -> None:
+    """Refuses a call whose result would be too large to make."""
+    arguments = list(arguments)
+    if name in _WIDENING:
+        lines = 1 + subject.count("\n") + subject.count("\t") if isinstance(subject, str) else 1
+        _limit(lines * max((each for each in arguments if isinstance(each, int)), default=0))
+    elif name == "replace" and len(arguments) > 1:
+        _limit(str(subject).count(str(arguments[0])) * len(str(arguments[1])))
+    elif name == "join" and arguments and isinstance(subject, Sized) and isinstance(arguments[0], Sized):
+        _limit(len(subject) * len(arguments[0]))
+
+
+class _Checking(NodeTransformer):
+    """Puts the check in every loop and macro, and around whatever can make a longer text."""
+
+    def generic_visit(self, node: nodes.Node, *_: Any, **__: Any) -> nodes.Node:
+        def checked(value: nodes.Node) -> nodes.Node:
+            return nodes.Filter(value, "tunecast_checked", [], [], None, None, lineno=node.lineno)
+
+        super().generic_visit(node)
+        if isinstance(node, nodes.For | nodes.Macro):
+            node.body.insert(0, nodes.ExprStmt(checked(nodes.Const(0))))
+        if isinstance(node, nodes.Assign):
+            node.node = checked(node.node)
+        return checked(node) if isinstance(node, nodes.Concat) else node
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("*", "**"))
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(optimized=False, **options)
+        self.filters["tunecast_checked"] = _checked
+        for name in self.filters.keys() & {*_WIDENING, "replace", "join"}:
+            self.filters[name] = _foreseeing(name, self.filters[name])
+
+    def limited(self, source: str) -> Callable[..., str]:
+        if len(source) > MAX_SOURCE:
+            raise InputError(f"The chat template is over {MAX_SOURCE:,} characters, which is the limit.")
+        template = self.from_string(_Checking().visit(self.parse(source)).set_environment(self))
+
+        def render(**variables: Any) -> str:
+            _deadline.set(time.thread_time() + MAX_SECONDS)
+            return template.render(**variables)
+
+        return render
+
+    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+        kept, size = [], 0
+        for piece in pieces:
+            _limit(size := size + len(piece))
+            kept.append(piece)
+        return "".join(kept)
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "**":
+            _limit(1000 * abs(right) * int(left).bit_length())
+        elif isinstance(left, int) and isinstance(right, int):
+            _limit(1000 * (left.bit_length() + right.bit_length()))
+        for many, times in ((left, right), (right, left)):
+            if isinstance(many, Sized) and isinstance(times, int):
+                _limit(len(str(many)) * times)
+        return super().call_binop(context, operator, left, right)
+
+    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+        if isinstance(subject := getattr(function, "__self__", None), str):
+            _foresee(function.__name__, subject, arguments)
+        return super().call(context, function, *arguments, **named)
+
+
+def _foreseeing(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    first = int(hasattr(function, "jinja_pass_arg"))
+
+    @functools.wraps(function)
+    def limited(*arguments: Any, **named: Any) -> Any:
+        _foresee(name, arguments[first], [*arguments[first + 1 :], *named.values()])
+        return function(*arguments, **named)
+
+    return limited
