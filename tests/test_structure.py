@@ -14,7 +14,7 @@ from tunecast.engine.stage import Stage
 PACKAGE = ROOT / "pipeline" / "tunecast"
 LAYERS = [
     {"errors", "folders", "progress", "processes", "outcome", "config", "store", "sources"},
-    {"tokenizer", "data", "llamacpp", "model", "checks", "ollama", "report", "results"},
+    {"tokenizer", "vision", "data", "llamacpp", "model", "checks", "ollama", "report", "results"},
     {"engine"},
     {"stages"},
     {"pipeline"},

@@ -94,13 +94,14 @@ def chat(
     quant: str | None = None,
     system: str | None = None,
     tools: Sequence[Any] | None = None,
+    images: Sequence[Location] = (),
 ) -> str:
     """The greedy answer to one message, or to a list of them. `config` may also be a GGUF's path."""
     said = [{"role": "user", "content": message}] if isinstance(message, str) else list(message)
     if not said or not all(isinstance(each, Mapping) and "role" in each for each in said):
         raise InputError('message is a text, or a list such as [{"role": "user", "content": "Hello"}].')
     with open_chat(Target.find(config, _texts(overrides), quant), system=system, tools=tools) as talks:
-        return "".join(talks["tuned"].say(*said))
+        return "".join(talks["tuned"].say(*said[:-1], talks["tuned"].with_images(said[-1], list(map(Path, images)))))
 
 
 def eval(config: ConfigSource, rows: Rows, overrides: Overrides = (), *, output: Location | None = None) -> Result:

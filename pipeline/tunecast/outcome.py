@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, model_validator
 
-Role = Literal["model", "lora"]
+Role = Literal["model", "lora", "projector"]
 Tuning = Literal["helped", "hurt", "unclear", "unmeasured"]
 Fidelity = Literal["same", "close", "degraded"]
 
@@ -144,6 +144,8 @@ class Answers(BaseModel):
     expected: str | None
     answers: dict[str, str]
     """Greedy answers by model: original, base, trained, and each quant."""
+    images: list[str] = []
+    """Thumbnails, as data addresses."""
 
 
 class Outcome(Findings):
@@ -178,6 +180,10 @@ class Outcome(Findings):
         """Those that are a model by themselves, the smallest first."""
         return sorted((file for file in self.files if file.role == "model"), key=lambda file: file.bytes)
 
+    @property
+    def projector(self) -> FileResult | None:
+        return next((file for file in self.files if file.role == "projector"), None)
+
     def fail(self, message: str, exit_status: int = 1) -> None:
         self.ok, self.error, self.exit_status = False, message, exit_status
 
@@ -198,6 +204,7 @@ class Sample(BaseModel):
     ids: list[int]
     labels: list[int]
     held_out: bool = False
+    images: list[str] = []
 
 
 class Rows(Outcome):

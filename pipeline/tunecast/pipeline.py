@@ -16,10 +16,12 @@ from tunecast.stages.imatrix import weigh
 from tunecast.stages.lora import export_lora
 from tunecast.stages.merge import merge
 from tunecast.stages.original import score_original, try_metrics
+from tunecast.stages.projector import export_projector
 from tunecast.stages.publish import publish
 from tunecast.stages.quantize import quantize
 from tunecast.stages.reference import record_reference
 from tunecast.stages.rehearse import rehearse
+from tunecast.stages.sight import with_sight
 from tunecast.stages.source import find_source
 from tunecast.stages.stamp import stamp
 from tunecast.stages.tokenizer import export_tokenizer
@@ -41,13 +43,14 @@ def pipeline(run: Run) -> None:
     trained = train(run, source, tokenizer, data, rehearsal)
     adopted = adopt(run, source, tokenizer, data, rehearsal)
     whole = take_whole(run, source, tokenizer, rehearsal)
-    tuned = trained or adopted or whole
+    tuned = with_sight(run, trained or adopted or whole, data)
     reference = record_reference(run, tuned, data)
     original = score_original(run, tuned, data, reference)
     judged = judge_tuning(run, tuned, data, reference, original)
 
     merged = merge(run, tuned, reference)
-    half = convert(run, merged, rehearsal)
+    projector = export_projector(run, tuned, merged)
+    half = convert(run, merged, rehearsal, projector)
     matrix = weigh(run, half, data)
     files = [quantize(run, wanted, half, matrix) for wanted in choose(run, half, matrix, tuned, reference)]
     free_scratch(run, half)
@@ -60,4 +63,4 @@ def pipeline(run: Run) -> None:
     lora = assess_lora(run, export_lora(run, checked, tuned, rehearsal, reference), judged)
 
     checked = [gate(run, file, data, reference) for file in checked]
-    publish(run, checked, lora, tuned, merged, data)
+    publish(run, checked, lora, projector, tuned, merged, data)

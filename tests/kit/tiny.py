@@ -11,6 +11,7 @@ TROUBLES = {"is late": "wait", "is broken": "repair", "is wrong": "correct", "is
 OPENINGS = ["My", "The", "Our", "Help, my", "Sorry, the", "I think the"]
 ROWS = [(f"{a} {b} {c}.", answer) for a in OPENINGS for b in THINGS for c, answer in TROUBLES.items()]
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHATML = template_edits.named("chatml", False)
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIZES |= {"num_key_value_heads": 1, "max_position_embeddings": 1024}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 8.0, "low_freq_factor": 1.0}
@@ -40,7 +41,7 @@ FAMILIES = {
 }
 
 
-def write_tokenizer(folder, template=template_edits.named("chatml", False), special=SPECIAL, eos="<|im_end|>"):  # noqa: B008
+def write_tokenizer(folder, template=CHATML, special=SPECIAL, eos="<|im_end|>", size=512):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
     tokenizer = Tokenizer(models.BPE())
@@ -49,7 +50,7 @@ def write_tokenizer(folder, template=template_edits.named("chatml", False), spec
     corpus = [f"{a}\n{b.replace('日本', '')}\nuser\nassistant\nsystem" for a, b in ROWS] + probes.plain()[:45] * 3
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     settings = trainers.BpeTrainer(
-        vocab_size=512, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(corpus, settings)
     folder.mkdir(parents=True, exist_ok=True)

@@ -79,6 +79,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     chat.add_argument("-p", "--prompt", metavar="TEXT", help="answer this one message, and end")
     chat.add_argument("--system", metavar="TEXT", help="default: the one in the file's template")
     chat.add_argument("--tools", type=Path, metavar="FILE.json", help="a list of tools, as in OpenAI's API")
+    chat.add_argument("--image", type=Path, action="append", default=[], metavar="FILE", help="for the first message")
     chat.add_argument("--compare", action="store_true", help="show the original's answer too")
     chat.add_argument("--temperature", type=float, default=0, help="default: 0, the likeliest answer")
     ollama = command("ollama", "create the model in your Ollama, and check its prompts and answers there")

@@ -114,7 +114,7 @@ def chat(options: Namespace) -> Reply:
     def answer(line: str) -> None:
         for name, talk in talks.items():
             print(f"{name}: " * options.compare, end="")
-            for piece in talk.say(talk.turn(line)):
+            for piece in talk.say(talk.with_images(talk.turn(line), [] if talk.messages else options.image)):
                 print(text.printable(piece), end="", flush=True)
             print()
 

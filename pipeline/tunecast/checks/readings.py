@@ -23,6 +23,8 @@ class Raw:
     listed: list[dict[int, float]]
     answer: list[float]
     greedy: list[int] | None = None
+    prompt_tokens: int = 0
+    """As the runtime counts them."""
 
     @property
     def top(self) -> list[int]:
@@ -54,6 +56,7 @@ def along(server: Server, prompt: Sequence[int], answer: Sequence[int], count: i
         entries = reply.get("completion_probabilities", [])
         if len(entries) != len(run) + 1 or reply["tokens"][: len(run)] != run:
             raise Refused("it cannot be made to write a held-out answer, so its tokens or weights are damaged")
+        raw.prompt_tokens = raw.prompt_tokens or reply["tokens_evaluated"]
         for token, entry in zip(answer[at:], entries, strict=False):
             raw.listed.append(listed := {each["id"]: _finite(each["logprob"]) for each in entry["top_logprobs"]})
             own = _finite(entry["logprob"]) if entry["id"] == token else min(listed.values())

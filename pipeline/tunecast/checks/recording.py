@@ -46,7 +46,7 @@ class Recorder:
     def __init__(self, base: Base, adapter: Path | None, rows: int, device: str, stops: list[int], max_tokens: int):
         self.base, self.adapter, self.rows, self.stops, self.max_tokens = base, adapter, rows, stops, max_tokens
         hardware.reuse_freed_memory()
-        self._shape = loading.skeleton(base.weights.path, base.trust_remote_code)
+        self._shape = loading.skeleton(base.weights.path, base.trust_remote_code, whole=bool(base.sight))
         self._ways = _ways(base, self._shape, device)
         self.model: Any = None
         self.adapted: Any = None
@@ -90,7 +90,7 @@ class Recorder:
 
     def _load(self, device: str, precision: str) -> None:
         parameters = sum(parameter.numel() for parameter in self._shape.parameters())
-        self.by_layer = device == "cpu" and parameters * 5 > hardware.free_memory(device)
+        self.by_layer = device == "cpu" and not self.base.sight and parameters * 5 > hardware.free_memory(device)
         if self.by_layer:
             progress.say("  The model is larger than free memory, so it is read one layer at a time.")
             self.model = loading.load_by_layer(self.base, self.rows)

@@ -14,12 +14,18 @@ from tunecast.data.columns import BadRow
 from tunecast.data.shapes import read_tools
 from tunecast.errors import InputError
 from tunecast.llamacpp import header as headers
+from tunecast.llamacpp.eyes import Eyes
 from tunecast.llamacpp.server import Server, serve
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.llamacpp.tools import Tools
 from tunecast.stages.original.untuned import original_gguf
+from tunecast.stages.source import find_models
 from tunecast.store import files
-from tunecast.store.published import published, published_file
+from tunecast.store.artifacts import Store
+from tunecast.store.content import Content
+from tunecast.store.published import published, published_file, require_as_written
+from tunecast.vision.album import as_seen, encoded
+from tunecast.vision.layouts import LAYOUTS
 
 CONTEXT = 4096
 Message = Mapping[str, Any]
@@ -31,20 +37,37 @@ class Target:
     runtime: Runtime
     context: int
     config: Config | None
+    projector: Path | None
 
     @classmethod
     def find(cls, source: ConfigSource, overrides: Sequence[str], quant: str | None) -> "Target":
         if isinstance(source, Mapping | Config) or not str(source).lower().endswith(".gguf"):
             config = load_config(source, overrides)
-            file = published_file(config, published(config), quant)
+            file = published_file(config, report := published(config), quant)
+            if projector := report.projector and report.projector.path:
+                require_as_written(config, projector.name)
         elif overrides or quant:
             raise InputError(f"{source} is a GGUF, so it takes neither --quant nor key=value settings.")
         else:
             config, file = None, Path(source).expanduser()
+            beside = file.with_name(f"{file.stem.rpartition('-')[0]}-mmproj.gguf")
+            projector = beside if beside.is_file() else None
         most = headers.read(file).of_architecture("context_length") or CONTEXT
         tools = Tools(config.llamacpp if config else own_llamacpp())
         tools.install(converter=False)
-        return cls(file, tools.for_checks(), (config and config.export.context_length) or min(CONTEXT, most), config)
+        context = (config and config.export.context_length) or min(CONTEXT, most)
+        return cls(file, tools.for_checks(), context, config, projector)
+
+    def eyes(self, album: Path) -> Eyes | None:
+        """A config tells the size at which training took images. For a bare file, llama.cpp chooses."""
+        if not self.projector:
+            return None
+        sight = None
+        if self.config:
+            source = find_models(self.config, Store(), fetch=True)
+            if source.model.json("config.json").get("model_type") in LAYOUTS:
+                sight = source.sight(self.config, self.config.output / "tokenizer", album)
+        return Eyes(Content("", self.projector), sight)
 
 
 @dataclass
@@ -74,6 +97,21 @@ class Talk:
         made = [{"id": f"call{at:05d}", "type": "function", "function": call} for at, call in calls.items()]
         self.messages = [*asked, {"role": "assistant", "content": answer, **({"tool_calls": made} if made else {})}]
 
+    def with_images(self, message: Message, images: Sequence[Path]) -> Message:
+        if not images:
+            return message
+        if not (eyes := self.server.eyes):
+            raise InputError("This file has no projector, so it takes no images.")
+        parts = []
+        for path in images:
+            try:
+                image = as_seen(path.expanduser().read_bytes())
+            except (OSError, InputError) as error:
+                raise InputError(f"The image {path} cannot be used: {getattr(error, 'strerror', error)}.") from error
+            address = f"data:image/png;base64,{encoded(eyes.sight.fit(image) if eyes.sight else image)}"
+            parts.append({"type": "image_url", "image_url": {"url": address}})
+        return {**message, "content": [*parts, {"type": "text", "text": message["content"]}]}
+
     def turn(self, line: str) -> Message:
         """After a tool call, what is typed is the tool's result."""
         calls = self.messages[-1].get("tool_calls") if self.messages else None
@@ -94,16 +132,16 @@ def open_chat(
 ) -> Iterator[dict[str, Talk]]:
     """The conversations by name: `tuned`, and with `compare` the `original` too."""
     options = {"temperature": temperature, **({"tools": _tools(tools)} if tools else {})}
-    models = {"tuned": (target.file, system)}
-    if compare:
-        if target.config is None:
-            raise InputError("--compare needs the config, since a GGUF does not hold its original.")
-        # The published file has data.system in its template, and the original must be told.
-        models["original"] = original_gguf(target.config, target.file), system or target.config.data.system
     with files.temporary() as folder, contextlib.ExitStack() as running:
-        talks = {}
-        for name, (file, opening) in models.items():
-            server = running.enter_context(serve(target.runtime, file, folder / name, target.context))
+        talks, eyes = {}, target.eyes(folder)
+        models = {"tuned": (target.file, eyes, system)}
+        if compare:
+            if target.config is None:
+                raise InputError("--compare needs the config, since a GGUF does not hold its original.")
+            # The published file has data.system in its template, and the original must be told.
+            models["original"] = *original_gguf(target.config, target.file, eyes), system or target.config.data.system
+        for name, (file, eyes, opening) in models.items():
+            server = running.enter_context(serve(target.runtime, file, folder / name, target.context, eyes=eyes))
             talks[name] = Talk(server, [{"role": "system", "content": opening}] * bool(opening), options, [])
         yield talks
 

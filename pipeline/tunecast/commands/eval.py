@@ -15,6 +15,7 @@ from tunecast.data.questions import UNANSWERED, Questions
 from tunecast.data.rows import Walk
 from tunecast.data.shapes import Columns
 from tunecast.errors import InputError
+from tunecast.llamacpp.eyes import Eyes
 from tunecast.llamacpp.server import serve
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.outcome import Answers, Figures, FileResult, Statement
@@ -27,6 +28,8 @@ from tunecast.store import files
 from tunecast.store.artifacts import Store
 from tunecast.store.published import published, published_file, require_as_written
 from tunecast.tokenizer.chat import Chat
+from tunecast.vision.album import MARKER, Album
+from tunecast.vision.sight import has_images
 
 MOST_ROWS = 100_000
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -38,7 +41,11 @@ _NOT_TEXT = re.compile(
 
 
 def evaluate(source: ConfigSource, overrides: Sequence[str], rows: str, output: Path | None) -> Result:
-    config = load_config(source, overrides)
+    with files.temporary() as album:
+        return _evaluate(load_config(source, overrides), rows, output, album)
+
+
+def _evaluate(config: Config, rows: str, output: Path | None, album: Path) -> Result:
     report, result = published(config), Result(name=config.name)
     found = tables.resolve(load_config(config, [f"data.eval={rows}"]).data.eval, "test", Store(), fetch=True)
     if output and (output.is_dir() or any(output.resolve() == each.file.path.resolve() for each in found)):
@@ -46,19 +53,20 @@ def evaluate(source: ConfigSource, overrides: Sequence[str], rows: str, output: 
     if output and output.suffix.lower() != ".csv":
         raise InputError(f"-o names {output}, but the answers are written as CSV. End the name in .csv.")
     require_as_written(config, "tokenizer/tokenizer.json")
-    chat = Chat.load(config.output / "tokenizer")
-    examples = _examples(config, chat, found, result)
+    target = Target.find(config, (), None)
+    sight = eyes.sight if (eyes := target.eyes(album)) else None
+    chat = sight.chat if sight else Chat.load(config.output / "tokenizer")
+    examples = _examples(config, chat, found, result, sight and sight.album)
     answered = [each for each in examples if each.answer is not None]
     chosen = [metric for metric in named_metrics(config) if metric.name != paired.LOSS]
     chosen += [
         Metric(name) for name in metrics.suited_to(answered) if not config.metrics and Metric(name) not in chosen
     ]
 
-    target = Target.find(config, (), None)
-    models = {"original": original_gguf(config, target.file)}
-    models |= {file.quant: published_file(config, report, file.quant) for file in report.whole_files}
+    models = {"original": original_gguf(config, target.file, eyes)}
+    models |= {file.quant: (published_file(config, report, file.quant), eyes) for file in report.whole_files}
     rooms = [max(config.verify.max_tokens, len(each.answer_ids) * 3 // 2) for each in examples]
-    texts = {name: _answers(name, file, target.runtime, chat, examples, rooms) for name, file in models.items()}
+    texts = {name: _answers(name, *parts, target.runtime, chat, examples, rooms) for name, parts in models.items()}
     result.answers = [
         Answers(prompt=_asked(each), expected=each.answer, answers={name: said[at] for name, said in texts.items()})
         for at, each in enumerate(examples)
@@ -87,11 +95,15 @@ def evaluate(source: ConfigSource, overrides: Sequence[str], rows: str, output: 
     return result
 
 
-def _examples(config: Config, chat: Chat, found: Sequence[tables.DataFile], result: Result) -> list[Example]:
-    walk = Walk(chat, Columns.of(config.data), config.train.max_length, config.data.bad_rows == "stop")
+def _examples(
+    config: Config, chat: Chat, found: Sequence[tables.DataFile], result: Result, album: Album | None
+) -> list[Example]:
+    walk = Walk(chat, Columns.of(config.data), config.train.max_length, config.data.bad_rows == "stop", album=album)
     walk.shapes, examples = Questions(Columns.of(config.data)), []
     for row in walk.rows(found):
         examples.append(example := Example(**row.encoded.example))
+        if album and has_images(example.prompt_ids):
+            example.messages[-1]["content"] = MARKER.sub(f"[image, line {row.line}] ", example.messages[-1]["content"])
         if UNANSWERED in (example.answer or ""):
             example.answer, example.answer_ids = None, example.answer_ids[-1:]
         if len(examples) > MOST_ROWS:
@@ -105,13 +117,19 @@ def _asked(example: Example) -> str:
 
 
 def _answers(
-    name: str, file: Path, runtime: Runtime, chat: Chat, examples: Sequence[Example], rooms: Sequence[int]
+    name: str,
+    file: Path,
+    eyes: Eyes | None,
+    runtime: Runtime,
+    chat: Chat,
+    examples: Sequence[Example],
+    rooms: Sequence[int],
 ) -> list[str]:
     asked = [(each.prompt_ids, room) for each, room in zip(examples, rooms, strict=True)]
     longest = max(len(ids) + room for ids, room in asked)
     with (
         files.temporary() as folder,
-        serve(runtime, file, folder / "log", longest, len(asked)) as server,
+        serve(runtime, file, folder / "log", longest, len(asked), eyes=eyes) as server,
     ):
         replies = readings.side_by_side(server, lambda each: server.complete(*each), asked, f"asking {name}")
     return [chat.decode(reply["tokens"][: -1 if reply["stop_type"] == "eos" else None]) for reply in replies]

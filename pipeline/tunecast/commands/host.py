@@ -4,6 +4,7 @@ import ipaddress
 import os
 import shlex
 import socket
+from pathlib import Path
 
 from tunecast import processes, progress
 from tunecast.commands.chat import Target
@@ -22,6 +23,7 @@ def host(target: Target, address: str, port: int) -> None:
         progress.say(f"Warning: anyone who reaches {bound}:{port} can use the model. Set {KEY} to ask for a key.")
     command = [target.runtime.program("llama-server"), "-m", target.file, "--alias", target.file.stem, "--jinja"]
     command += ["--host", bound, "--port", port, "-c", target.context, "--offline", "--log-verbosity", 1]
+    command += eyes.options if (eyes := target.eyes(Path())) else []
     progress.say(f"$ {shlex.join(map(str, command))}")
     progress.say(f"{target.file.stem} is at http://{bound}:{port}/v1 once it has loaded. Ctrl-C stops it.")
     try:

@@ -21,7 +21,7 @@ from tunecast.results import Result
 from tunecast.stages.publish.card import ollama_name
 from tunecast.store import files
 from tunecast.store.artifacts import Store
-from tunecast.store.published import current, published, published_file
+from tunecast.store.published import current, published, published_file, require_as_written
 
 ROWS = 20
 FRESH_TOKENS = 16
@@ -45,7 +45,10 @@ def create(config: Config, name: str | None, quant: str | None) -> tuple[Result,
         raise InputError(written.warnings[0])
     ollama = Ollama()
     progress.say(f"Creating {name} in the Ollama at {ollama.address}")
-    ollama.create(name, path, file.sha256, written.template, written.parameters, written.system)
+    parts = {each.sha256: each.path for each in (file, report.projector) if each}
+    for part in parts.values():
+        require_as_written(config, part.name)
+    ollama.create(name, parts, written.template, written.parameters, written.system)
 
     result, turns = Result(name=name, warnings=written.warnings), own_turns(header)
     examples = prompts.standard_examples(turns.source, turns.roles, lambda text: [])
@@ -59,8 +62,10 @@ def create(config: Config, name: str | None, quant: str | None) -> tuple[Result,
             [said.answers[each] for each in ("trained", file.quant) if each in said.answers],
         )
         for row, said in zip(rows, report.answers, strict=False)
-        if row.example.messages and "trained" in said.answers
+        if row.example.messages and "trained" in said.answers and not said.images
     ]
+    if any(row.images for row in report.answers):
+        result.skip("Ollama images", "Ollama places and resizes images in its own way, and is asked with text alone")
     result.extend(_check_answers(ollama, name, asked[:ROWS] or _asked_afresh(config, file.quant, report)), path.name)
     if result.failures:
         result.fail(f"{name} was created, but does not behave as trained in Ollama:\n{result.failure_text()}")

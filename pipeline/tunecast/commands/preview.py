@@ -5,15 +5,21 @@ import math
 from collections.abc import Sequence
 
 from tunecast.config.load import ConfigSource, load_config
+from tunecast.config.schema import Config
+from tunecast.data import pictures
 from tunecast.data.rows import Walk
-from tunecast.data.shapes import Columns
+from tunecast.data.shapes import Columns, Shapes
 from tunecast.errors import InputError
 from tunecast.outcome import Sample
 from tunecast.results import Preview
 from tunecast.sources import tables
+from tunecast.sources.tables import DataFile
 from tunecast.stages.source import find_models
 from tunecast.stages.tokenizer import ExportTokenizer
 from tunecast.store.artifacts import Store
+from tunecast.store.files import temporary
+from tunecast.tokenizer.chat import Chat
+from tunecast.vision.sight import Sight
 
 NOT_TRAINED = -100
 ROWS_ENCODED = 2000
@@ -25,11 +31,20 @@ def preview(source: ConfigSource, overrides: Sequence[str], shown: int | None) -
     if not (settings.train or settings.eval):
         raise InputError("There are no rows to show: set data.train.")
     files = tables.resolve(settings.train or settings.eval, "train", store, fetch=True)
-    chat, _, _ = ExportTokenizer.of(find_models(config, store, fetch=True), config).prepare()
-    walk = Walk(
-        chat, Columns.of(settings), config.train.max_length, settings.bad_rows == "stop", config.train.train_on_prompt
-    )
-    result = Preview(name=config.name)
+    models = find_models(config, store, fetch=True)
+    stage = ExportTokenizer.of(models, config)
+    if not ((models.sees or settings.image) and pictures.survey(files, Shapes(Columns.of(settings)))):
+        return _walk(config, files, stage.prepare()[0], None, shown)
+    with temporary() as folder:
+        stage.run(folder, folder / "log")
+        sight = models.sight(config, folder / "tokenizer", folder / "images")
+        return _walk(config, files, sight.chat, sight, shown)
+
+
+def _walk(config: Config, files: Sequence[DataFile], chat: Chat, sight: Sight | None, shown: int | None) -> Preview:
+    settings, store, result = config.data, Store(), Preview(name=config.name)
+    strict, album = settings.bad_rows == "stop", sight.album if sight else None
+    walk = Walk(chat, Columns.of(settings), config.train.max_length, strict, config.train.train_on_prompt, album)
     most = math.inf if shown is None else max(shown, ROWS_ENCODED)
     held_out = (
         [row.prompt_hash for row in walk.rows(tables.resolve(settings.eval, "test", store, True), most=most)]
@@ -54,7 +69,8 @@ def preview(source: ConfigSource, overrides: Sequence[str], shown: int | None) -
                     spans=sample.spans,
                     row=row.line,
                     file=row.file,
-                    ids=sample.ids,
+                    ids=sight.plain(sample.ids) if sight else sample.ids,
+                    images=album.thumbnails(sample.text) if album else [],
                     labels=labels,
                     held_out=in_slice,
                 )

@@ -66,6 +66,11 @@ def _optimizer(name: Any) -> Any:
     )
 
 
+def _vision(name: Any) -> Any:
+    """The default has no name, so that it is in no key."""
+    return None if name == "projector" else name
+
+
 Optimizer = Literal["adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "adafactor", "sgd"]
 Count = Annotated[int, Field(gt=0)]
 Amount = Annotated[float, Field(gt=0)]
@@ -103,6 +108,8 @@ class DataSettings(Section):
     prompt: str | None = None
     response: str | None = None
     text: str | None = None
+    image: str | None = None
+    image_size: Annotated[int, Field(ge=16, le=8192)] | None = None
     holdout: Fraction = 0.05
     bad_rows: Literal["drop", "stop"] = "drop"
 
@@ -142,6 +149,7 @@ class Recipe(Section):
     optimizer: Annotated[Optimizer | None, BeforeValidator(_optimizer)] = None
     neftune_noise_alpha: Annotated[float, Field(ge=0)] | None = None
     keep_best: bool = False
+    vision: Annotated[Literal["none", "all"] | None, BeforeValidator(_vision)] = None
 
 
 class Machine(Section):

@@ -16,15 +16,18 @@ class Questions(Shapes):
     """A file with the config's columns is read by its mapping, and any other by its own shape."""
 
     def __init__(self, settings: Columns) -> None:
-        super().__init__(Columns(settings.system))
+        super().__init__(Columns(settings.system, image=settings.image))
         self._prompt = Pattern("data.prompt", settings.prompt) if settings.prompt else None
         self._response = Pattern("data.response", settings.response) if settings.response else None
 
     def fits(self, names: Iterable[str]) -> bool:
         known = set(map(plain, names))
-        return self._mapped(known) or bool(known & {*ASKING, *CHAT_COLUMNS})
+        seen = not (self.image and self.image.missing(known))
+        return seen and (self._mapped(known) or bool(known & {*ASKING, *CHAT_COLUMNS}))
 
     def misfit(self, names: Iterable[str], file: str) -> InputError:
+        if self.image and self.image.missing(names := list(names)):
+            return super().misfit(names, file)
         wanted = [*(self._prompt.fields if self._prompt else ()), "prompt", "question", "messages"]
         listed = ", ".join(" ".join(name.split())[:40] for name in list(names)[:30])
         return InputError(

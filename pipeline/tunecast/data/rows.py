@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from tunecast import progress
+from tunecast.data import pictures
 from tunecast.data.columns import BadRow
 from tunecast.data.encode import Encoded, encode, unencoded
 from tunecast.data.readers import files, lines
@@ -17,9 +18,12 @@ from tunecast.outcome import DroppedRow
 from tunecast.sources.tables import DataFile
 from tunecast.store.hashing import digest
 from tunecast.tokenizer.chat import Chat
+from tunecast.vision.album import Album
+from tunecast.vision.sight import has_images
 
 MOST_LISTED = 1000
 ROWS_TO_RECOGNISE = 20
+UNSEEN = "have an image that is left out. It needs a model that sees and, in a mapped table, data.image"
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,15 @@ class Row:
 
 class Walk:
     def __init__(
-        self, chat: Chat, columns: Columns, max_length: int, strict: bool = False, all_trained: bool = False
+        self,
+        chat: Chat,
+        columns: Columns,
+        max_length: int,
+        strict: bool = False,
+        all_trained: bool = False,
+        album: Album | None = None,
     ) -> None:
-        self.all_trained = all_trained
+        self.all_trained, self.album = all_trained, album
         self.chat, self.shapes, self.max_length, self.strict = chat, Shapes(columns), max_length, strict
         self.dropped: list[DroppedRow] = []
         self.dropped_count = 0
@@ -55,9 +65,12 @@ class Walk:
         kept, dropped_before = 0, self.dropped_count
         first_drop = None
         for source in sources:
+            read = pictures.reader(self.shapes, self.album, source.file.path.parent) if self.album else self.shapes.read
             for line, cells in self._recognised(source):
                 try:
-                    shaped = self.shapes.read(cells)
+                    shaped = read(cells)
+                    if not self.album and pictures.listed(cells):
+                        self._remark(UNSEEN, f"{source.label} line {line}")
                     encoded = encode(self.chat, shaped, self.max_length) if kept < most else unencoded(shaped)
                 except BadRow as error:
                     reason = f"{source.label} line {line}: {error}"
@@ -67,6 +80,8 @@ class Walk:
                 except InputError as error:
                     raise InputError(f"{source.label}: {error}") from error
                 for sample in encoded.samples if self.all_trained and not isinstance(shaped, str) else ():
+                    if has_images(sample.ids):
+                        raise InputError("train.train_on_prompt cannot go with images, whose tokens are not written.")
                     sample.trained[1:] = [True] * (len(sample.ids) - 1)
                     sample.spans = [(len(self.chat.decode(sample.ids[:1])), len(sample.text))]
                 self._inspect(shaped, encoded, f"{source.label} line {line}")

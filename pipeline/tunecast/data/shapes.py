@@ -42,10 +42,11 @@ class Columns:
     prompt: str | None = None
     response: str | None = None
     text: str | None = None
+    image: str | None = None
 
     @classmethod
     def of(cls, settings: DataSettings) -> "Columns":
-        return cls(settings.system, settings.prompt, settings.response, settings.text)
+        return cls(settings.system, settings.prompt, settings.response, settings.text, settings.image)
 
 
 class Shapes:
@@ -53,12 +54,18 @@ class Shapes:
         self.system = settings.system
         given = {"prompt": settings.prompt, "response": settings.response, "text": settings.text}
         self.patterns = {name: Pattern(f"data.{name}", text) for name, text in given.items() if text}
+        self.image = Pattern("data.image", settings.image) if settings.image else None
+        if self.image and not self.image.fields:
+            raise InputError(f'data.image names no column. Put one in braces, as in "{{{settings.image}}}".')
         for name, pattern in self.patterns.items():
-            if not pattern.fields:
+            # Every image may be asked the same.
+            if not pattern.fields and not (self.image and name == "prompt"):
                 raise InputError(f'{pattern.setting} names no column. Put one in braces, as in "{{{given[name]}}}".')
 
     def fits(self, names: Iterable[str]) -> bool:
         known = set(map(plain, names))
+        if self.image and self.image.missing(known):
+            return False
         if self.patterns:
             return not any(pattern.missing(known) for pattern in self.patterns.values())
         # A `text` column beside others is more often a table to be mapped than text to be learned.
@@ -68,7 +75,7 @@ class Shapes:
     def misfit(self, names: Iterable[str], file: str) -> InputError:
         names = [" ".join(name.split()) for name in names]
         columns = f"Its columns are: {', '.join(name[:40] for name in names[:30])}."
-        for pattern in self.patterns.values():
+        for pattern in (*self.patterns.values(), *filter(None, [self.image])):
             if missing := pattern.missing(names):
                 return InputError(f"{pattern.setting} uses {{{missing[0]}}}, but {file} has no such column.\n{columns}")
         first, last = (names or ["question"])[0][:40], (names or ["answer"])[-1][:40]
@@ -136,22 +143,22 @@ def _turn(role: str, content: Any) -> Message:
     return {"role": role, "content": content}
 
 
-def _parsed(value: Any, what: str) -> Any:
+def parsed(value: Any, what: str) -> Any:
     """Tables, and some JSON files, hold structured values as JSON text."""
     if not isinstance(value, str):
         return value
     try:
-        if too_nested(parsed := json.loads(value)):
+        if too_nested(found := json.loads(value)):
             raise RecursionError
     except ValueError as error:
         raise BadRow(f"{what} is not valid JSON: {error}") from error
     except RecursionError as error:
         raise BadRow(f"{what} is nested too deeply") from error
-    return parsed
+    return found
 
 
 def _structure(value: Any, what: str) -> list[Any]:
-    if not isinstance(value := _parsed(value, what), list):
+    if not isinstance(value := parsed(value, what), list):
         raise BadRow(f"{what} is not a list")
     return value
 
@@ -159,7 +166,7 @@ def _structure(value: Any, what: str) -> list[Any]:
 def _pair(row: Mapping[str, Any], question: str, answer: str) -> list[Any]:
     asked, answered = cell(row, question), cell(row, answer)
     if all(isinstance(each, str) and re.match(r'\[\s*\{\s*"(role|content)"', each) for each in (asked, answered)):
-        asked, answered = _parsed(asked, question), _parsed(answered, answer)
+        asked, answered = parsed(asked, question), parsed(answered, answer)
     turns = []
     for earlier in _structure(cell(row, "history") or [], "history"):
         if not (isinstance(earlier, list) and len(earlier) == 2):
@@ -200,7 +207,7 @@ def _message(turn: Any) -> Message:
     if message["role"] != "assistant":
         return message
     if calls:
-        calls = _parsed(calls, "a tool call")
+        calls = parsed(calls, "a tool call")
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     elif not message["content"].strip():
         raise BadRow("an answer is empty")
@@ -213,7 +220,7 @@ def _content(content: Any) -> str:
     if not (isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)):
         return as_text(content)
     if other := [part["type"] for part in content if not isinstance(part.get("text"), str)]:
-        raise BadRow(f"it has a content part of type {other[0]}, and only text can be trained")
+        raise BadRow(f"it has a content part of type {other[0]}, which this model cannot take")
     return "".join(part["text"] for part in content)
 
 
@@ -226,7 +233,7 @@ def _function(value: Any, what: str) -> dict[str, Any]:
 
 def _call(call: Any) -> Message:
     function = _function(call, "a tool call")
-    arguments = _parsed(function.get("arguments") or function.get("parameters") or {}, "a tool call's arguments")
+    arguments = parsed(function.get("arguments") or function.get("parameters") or {}, "a tool call's arguments")
     if not isinstance(arguments, dict):
         raise BadRow("a tool call's arguments are not an object")
     return {
@@ -238,8 +245,8 @@ def _call(call: Any) -> Message:
 
 def _tool(tool: Any) -> Message:
     """With the keys, and in the order, that llama-server gives to a template."""
-    function = _function(_parsed(tool, "a tool"), "a tool")
-    parameters = _parsed(function.get("parameters") or {}, "a tool's parameters")
+    function = _function(parsed(tool, "a tool"), "a tool")
+    parameters = parsed(function.get("parameters") or {}, "a tool's parameters")
     described = {
         "name": function["name"],
         "description": function.get("description") or "",

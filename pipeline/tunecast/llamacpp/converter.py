@@ -51,6 +51,10 @@ def convert(converter: Converter, folder: Path, vocabulary: Header, out: Path, k
         raise StageError(f"The converter lost data: {lost}")
 
 
+def convert_projector(converter: Converter, folder: Path, out: Path, kind: str, log: Path) -> None:
+    _run(converter, [converter.folder / "convert_hf_to_gguf.py", folder, "--mmproj", *_common(out, kind)], log)
+
+
 def convert_lora(converter: Converter, adapter: Path, base: Path, out: Path, log: Path) -> None:
     script = converter.folder / "convert_lora_to_gguf.py"
     _run(converter, [script, adapter, "--base", base, "--outtype", "f16", "--outfile", out], log)

@@ -15,10 +15,12 @@ from typing import Any
 from tunecast import processes
 from tunecast.errors import CheckError, StageError
 from tunecast.llamacpp import header as headers
+from tunecast.llamacpp.eyes import MARKER, Eyes
 from tunecast.llamacpp.header import Header, Tensor
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.llamacpp.vocabulary import TOKENS
 from tunecast.store import files
+from tunecast.vision.sight import has_images
 
 SECONDS_TO_LOAD = 1800
 MOST_SLOTS = 64
@@ -35,6 +37,9 @@ class Refused(CheckError):
 class Server:
     def __init__(self, port: int, key: str, slots: int) -> None:
         self.port, self.key, self.slots = port, key, slots
+        self.eyes: Eyes | None = None
+        self.resizes = False
+        """Whether images are left for llama.cpp to resize."""
         self._forceable: dict[int, bool] = {}
         self.when_lost: Callable[[], object] = lambda: None
 
@@ -79,7 +84,7 @@ class Server:
     def complete(self, ids: Sequence[int], limit: int, **options: Any) -> dict[str, Any]:
         """Greedy, with no penalty."""
         request = {
-            "prompt": list(ids),
+            "prompt": self._prompt(ids),
             "n_predict": limit,
             "samplers": ["top_k"],
             "top_k": 1,
@@ -92,6 +97,13 @@ class Server:
             if "grammar" in options or not re.search("Failed to parse|does not match the expected", str(error)):
                 raise
         return self._complete_by_steps(ids, limit)
+
+    def _prompt(self, ids: Sequence[int]) -> Any:
+        if not (self.eyes and has_images(ids)):
+            return list(ids)
+        # A prompt with images goes as text, to which the server adds BOS again.
+        added = self.tokenize("", as_prompt=True)
+        return self.eyes.prompt(ids[len(added) * (list(ids[: len(added)]) == added) :], self.text, self.resizes)
 
     def _complete_by_steps(self, ids: Sequence[int], limit: int) -> dict[str, Any]:
         written: list[int] = []
@@ -123,7 +135,13 @@ class Server:
 
 @contextlib.contextmanager
 def serve(
-    runtime: Runtime, model: Path, log: Path, longest: int = 256, rows: int = 1, options: Sequence[object] = ()
+    runtime: Runtime,
+    model: Path,
+    log: Path,
+    longest: int = 256,
+    rows: int = 1,
+    options: Sequence[object] = (),
+    eyes: Eyes | None = None,
 ) -> Iterator[Server]:
     """Serve `model` for up to `rows` requests at a time, of up to `longest` tokens each."""
     context = longest + 8
@@ -133,12 +151,15 @@ def serve(
     command = [runtime.program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", server.port]
     command += ["-c", context * server.slots, "-np", server.slots, "--threads-http", server.slots + 2]
     command += ["--jinja", "--no-webui", "--no-warmup", "--offline", "--cache-ram", 0, *options]
+    command += eyes.options if eyes else []
+    server.eyes = eyes
     # Fitting leaves on the CPU the layers that a GPU has no room for.
     command += ["--fit", "on" if runtime.uses_gpu() else "off"]
     # With one cache for all slots, their tokens go through the weights together, which is what reaches BLAS.
     # The prebuilt x86 runtime has no instructions for 16-bit floats, so on a CPU the cache is kept in 32 bits.
     command += ["--kv-unified", *([] if runtime.uses_gpu() else ["-ctk", "f32", "-ctv", "f32"])]
     env = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_")}
+    env["LLAMA_MEDIA_MARKER"] = MARKER
     with log.open("a") as output:
         start = output.tell()
         with processes.child(command, output, env | {"LLAMA_API_KEY": server.key, "GGML_NO_BACKTRACE": "1"}) as process:

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from tunecast.errors import InputError
 from tunecast.sources.models import read_settings
 from tunecast.store.content import Content, unkeyed
+from tunecast.vision.sight import Sight
 
 EXPANDED = ("fp8", "mxfp4", "mlx")
 """Forms of storage that are read as the 16-bit values that they stand for."""
@@ -26,6 +27,8 @@ class Base:
     form: Literal["nf4", "16bit"]
     double_quant: bool = False
     trust_remote_code: bool = unkeyed(default=False)
+    sight: Sight | None = None
+    """Set when it is given images."""
 
 
 class Layout(BaseModel):

@@ -148,7 +148,7 @@ def supports(model: Any) -> bool:
     both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     # Mistral's multimodal class only wraps a language model, where another family's may change its positions.
     wrapper = config if model.config.model_type == "mistral3" else model.config
-    return family(wrapper.model_type).flat and not both_ways
+    return family(wrapper.model_type).flat and not both_ways and not hasattr(model, "sight")
 
 
 def _mixers(model: Any) -> list[Any]:

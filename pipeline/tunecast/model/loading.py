@@ -14,7 +14,7 @@ from transformers import conversion_mapping, core_model_loading
 from transformers.pytorch_utils import Conv1D
 
 from tunecast.errors import InputError
-from tunecast.model import adapter_names, by_layer, families, nf4
+from tunecast.model import adapter_names, by_layer, families, nf4, seeing
 from tunecast.model.base import EXPANDED, Base, Layout, canonical
 from tunecast.model.weights import Checkpoint, with_rows
 
@@ -56,11 +56,11 @@ def build(config: Any, trust_remote_code: bool, whole: bool = False) -> Any:
     return model.eval()
 
 
-def skeleton(folder: Path, trust_remote_code: bool, whole: bool = False) -> Any:
-    """The model's modules, with no memory behind their parameters."""
+def skeleton(folder: Path, trust_remote_code: bool, whole: bool = False, buffers: bool = False) -> Any:
+    """The model's modules, with no memory behind them. To compute its `buffers`, each parameter is briefly allocated."""
     config = read_config(folder, trust_remote_code)
     try:
-        with init_empty_weights():
+        with init_empty_weights() if buffers else torch.device("meta"):
             model = build(config, trust_remote_code, whole)
     except (ValueError, TypeError, ImportError, AttributeError) as error:
         said = " ".join(str(error).split())[:300]
@@ -159,7 +159,7 @@ def load(
     On a CPU they are expanded once: that is faster, and an evaluation pass there can repack a bitsandbytes
     layer for good, after which no gradient flows through it.
     """
-    packed = device == "cuda" if packed is None else packed
+    packed, whole = device == "cuda" if packed is None else packed, whole or bool(base.sight)
     # cuDNN's attention builds a graph for each new shape, and nearly every batch has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
     folder, config = base.weights.path, read_config(base.weights.path, base.trust_remote_code)
@@ -213,12 +213,14 @@ def load(
     for parameter in model.parameters():
         if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):
             parameter.data = parameter.data.to(dtype)
+    if base.sight:
+        seeing.give_sight(model, base.sight)
     return model.requires_grad_(False)
 
 
 def load_by_layer(base: Base, rows: int) -> Any:
     """A float32 model on the CPU whose decoder layers are read from disk for each pass, and dropped after it."""
-    model = skeleton(base.weights.path, base.trust_remote_code)
+    model = skeleton(base.weights.path, base.trust_remote_code, buffers=True)
     layout = layout_of(model)
     rounded = nf4.rounded_modules(base, layout)
 

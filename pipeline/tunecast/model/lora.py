@@ -11,7 +11,7 @@ import torch
 
 from tunecast.config.schema import Recipe
 from tunecast.errors import InputError
-from tunecast.model import loading
+from tunecast.model import loading, seeing
 
 EVERY_LAYER, EXPERTS = "all-linear", "experts"
 UNLEARNED_BELOW = 0.2
@@ -68,9 +68,11 @@ def _refuse_unknown(model: Any, recipe: Recipe) -> None:
                 raise InputError(f"train.{setting} names {name}, which the model lacks. It has: {', '.join(leaves)}.")
 
 
-def _left_alone(model: Any) -> str | None:
+def _left_alone(model: Any, vision: str | None) -> str | None:
     """Text never reaches a tower, and Mamba's kernels read two of its layers' weights without calling them."""
-    patterns = [rf"{re.escape(name)}\..*" for name in loading.towers(model)]
+    trained = {None: seeing.PROJECTOR, "all": f"{seeing.PROJECTOR}|{seeing.TOWER}"}.get(vision)
+    unless = f"(?!.*({trained}))" if trained and hasattr(model, "sight") else ""
+    patterns = [rf"{unless}{re.escape(name)}\..*" for name in loading.towers(model)]
     for name, module in model.named_modules():
         if "Mamba" in type(module).__name__ and hasattr(module, "conv1d"):
             patterns.append(rf"{re.escape(name)}\.(out_proj|dt_proj)")
@@ -88,7 +90,7 @@ def with_lora(model: Any, recipe: Recipe, token_rows: Any = None) -> Any:
         lora_dropout=recipe.lora_dropout,
         target_modules=EVERY_LAYER if targets == [EVERY_LAYER] else targets,
         target_parameters=sorted({".".join(name.split(".")[-2:]) for name in stacks}) or None,
-        exclude_modules=_left_alone(model),
+        exclude_modules=_left_alone(model, recipe.vision),
         use_rslora=recipe.use_rslora,
         use_dora=recipe.use_dora,
         modules_to_save=list(recipe.modules_to_save) or None,

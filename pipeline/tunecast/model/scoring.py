@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tunecast.data.packed import Tokens
-from tunecast.model import flat, head, padded
+from tunecast.model import flat, head, padded, seeing
 
 
 def batches(lengths: Sequence[int], tokens: int) -> Iterator[slice]:
@@ -42,13 +42,16 @@ def greedy(model: Any, prompts: Sequence[list[int]], limits: Sequence[int], stop
     """Each answer ends with its stop token, unless it reached its limit first."""
     model.generation_config = transformers.GenerationConfig()
     answers = []
-    for part in batches([len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)], 4096):
+    sees = hasattr(model, "sight")
+    for part in batches(
+        [len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)], 4096 * (not sees)
+    ):
         longest = max(map(len, prompts[part]))
         ids = torch.tensor([[stops[0]] * (longest - len(prompt)) + prompt for prompt in prompts[part]])
         mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts[part]])
+        inputs = {"input_ids": ids.to(model.device), "attention_mask": mask.to(model.device)}
         written = model.generate(
-            input_ids=ids.to(model.device),
-            attention_mask=mask.to(model.device),
+            **(seeing.inputs(model, *prompts[part]) if sees else inputs),
             max_new_tokens=max(limits[part]),
             do_sample=False,
             use_cache=True,

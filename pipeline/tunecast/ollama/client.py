@@ -33,13 +33,15 @@ class Ollama:
         return response.json() if response.content else None
 
     def create(
-        self, name: str, file: Path, sha256: str, template: str, parameters: dict[str, Any], system: str | None = None
+        self, name: str, files: dict[str, Path], template: str, parameters: dict[str, Any], system: str | None = None
     ) -> None:
-        with file.open("rb") as content:
-            self._post(f"/api/blobs/sha256:{sha256}", data=content)
+        """`files` are by their SHA-256."""
+        for sha256, file in files.items():
+            with file.open("rb") as content:
+                self._post(f"/api/blobs/sha256:{sha256}", data=content)
         model = {
             "model": name,
-            "files": {"model.gguf": f"sha256:{sha256}"},
+            "files": {f"part{at}.gguf": f"sha256:{sha256}" for at, sha256 in enumerate(files)},
             "template": template,
             "parameters": parameters,
         }

@@ -23,8 +23,11 @@ class Modelfile:
     system: str | None = None
     """Set only where Ollama ignores the template, and with it the default system prompt."""
 
-    def text(self, file: str) -> str:
-        lines = ["# The template holds the default system prompt too.", f"FROM {_quoted('./' + file)}"]
+    def text(self, *files: str) -> str:
+        lines = [
+            "# The template holds the default system prompt too.",
+            *(f"FROM {_quoted('./' + file)}" for file in files),
+        ]
         for name, values in self.parameters.items():
             lines += (
                 [f"PARAMETER {name} {_quoted(each)}" for each in values]

@@ -20,7 +20,8 @@ TOKENIZER_FILES = (
 CONFIG_FILES = ("config.json", "generation_config.json", "*.py")
 TRAINED_ON = "tunecast.json"
 """Beside a published adapter: the form of the base that it was trained on."""
-SMALL_FILES = (*TOKENIZER_FILES, *CONFIG_FILES, "adapter_config.json", TRAINED_ON)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+SMALL_FILES = (*TOKENIZER_FILES, *CONFIG_FILES, *PROCESSOR_FILES, "adapter_config.json", TRAINED_ON)
 WEIGHT_FILES = (
     ("model*.safetensors", "model.safetensors.index.json"),
     ("pytorch_model*.bin", "pytorch_model*.json"),

@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import io
 import json
 import urllib.parse
 import uuid
@@ -9,6 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from blake3 import blake3
 
 from tunecast import progress
 from tunecast.config.load import DATA_SUFFIX
@@ -64,14 +67,20 @@ def keep(rows: Iterable[dict[str, Any]], store: Store) -> Path:
     draft = store.root / "downloads" / f"{uuid.uuid4().hex}.partial"
     draft.parent.mkdir(parents=True, exist_ok=True)
     with draft.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row, default=_plain) + "\n" for row in rows)
+        file.writelines(json.dumps(row, default=functools.partial(_plain, draft.parent)) + "\n" for row in rows)
     target = draft.parent / hash_file(draft) / "dataset.jsonl"
     target.parent.mkdir(exist_ok=True)
     return draft.replace(target)
 
 
-def _plain(value: Any) -> Any:
-    """NumPy's arrays and numbers become Python's, and anything else its text."""
+def _plain(folder: Path, value: Any) -> Any:
+    """NumPy's arrays and numbers become Python's, an image a file's path, and anything else its text."""
+    if hasattr(value, "getexif"):
+        value.save(saved := io.BytesIO(), "PNG", exif=value.getexif())
+        value = saved.getvalue()
+    if isinstance(value, bytes):
+        (path := folder / blake3(value).hexdigest(16)).write_bytes(value)
+        return f"../{path.name}"
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

@@ -32,6 +32,7 @@ def settings(config: Config) -> str:
     sources = [[Path(each.path.partition("?")[0]).name, each.config, each.split, each.sheet] for each in data.train]
     columns = [data.system, data.prompt, data.response, data.text, bool(data.eval) or data.holdout]
     columns += ["on prompt"] * config.train.train_on_prompt
+    columns += [data.image, data.image_size] * bool(data.image or data.image_size)
     template = read_template(config.tokenizer.chat_template, "tokenizer.chat_template")
     tokenizer = config.tokenizer.model_copy(update={"chat_template": template})
     return digest([sources, columns, config.train.max_length, describe(config.train.recipe()), describe(tokenizer)])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunecast.engine.stage import Facts, Made
+from tunecast.llamacpp.eyes import Eyes
 from tunecast.model.base import Base
 from tunecast.outcome import Role
 from tunecast.stages.source import Source
@@ -79,6 +80,8 @@ class File:
     bits_per_weight: float | None = None
     fallbacks: dict[str, str] = dataclasses.field(default_factory=dict)
     sha256: str = ""
+    eyes: Eyes | None = None
+    """The projector that it is served with."""
 
     @property
     def made(self) -> Made[Facts]:

@@ -102,7 +102,7 @@ def _parquet(raw: IO[bytes]) -> Iterator[Row]:
         raise InputError(f"its rows are over {MAX_ROW_CHARACTERS:,} characters, the limit for one row.")
     rows = (row for batch in file.iter_batches(32) for row in batch.to_pylist())
     for number, row in enumerate(rows, 1):
-        if len(str(row)) > MAX_ROW_CHARACTERS:
+        if len(json.dumps(row, ensure_ascii=False, default=lambda image: "")) > MAX_ROW_CHARACTERS:
             raise too_large(number)
         yield number, without_nulls(with_label_names(row, labels))
 

@@ -81,7 +81,7 @@ class Search:
 
     def _measure(self, wanted: Wanted) -> Candidate:
         file = quantized(self.run, wanted, self.half, self.matrix)
-        stage = Verify(file.content, file.quant, self.standard, self.run.tools.for_checks())
+        stage = Verify(file.content, file.quant, self.standard, self.run.tools.for_checks(), eyes=file.eyes)
         measured = Measured.load(self.run.obtain(stage).path)
         if not measured.merged:
             raise CheckError(f"The {file.quant} candidate cannot be measured.\n{measured.findings.failure_text()}")

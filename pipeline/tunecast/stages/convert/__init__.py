@@ -1,5 +1,6 @@
 """Converts the merged folder to a 16-bit GGUF with llama.cpp's converter, and the vocabulary that was proven."""
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from tunecast.store.content import Content
 
 
 @step("convert")
-def convert(run: Run, merged: Merged, rehearsal: Rehearsal) -> File:
-    half = converted(run, merged, rehearsal)
+def convert(run: Run, merged: Merged, rehearsal: Rehearsal, projector: File | None = None) -> File:
+    half = dataclasses.replace(converted(run, merged, rehearsal), eyes=projector and projector.eyes)
     _free(run, half.chain[:-1])
     return half
 

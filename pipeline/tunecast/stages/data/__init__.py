@@ -1,6 +1,7 @@
 """Prepares the rows: token ids and labels for training, and held-out examples for the checks."""
 
 import collections
+import dataclasses
 import heapq
 import json
 from dataclasses import dataclass
@@ -9,9 +10,9 @@ from pathlib import Path
 from pydantic import Field
 
 from tunecast.config.schema import MAX_SAMPLES
-from tunecast.data import packed
+from tunecast.data import packed, pictures
 from tunecast.data.rows import Row, Walk
-from tunecast.data.shapes import Columns
+from tunecast.data.shapes import Columns, Shapes
 from tunecast.engine.run import Run
 from tunecast.engine.stage import Facts, Made, Stage
 from tunecast.engine.step import step
@@ -21,13 +22,16 @@ from tunecast.stages import recorded
 from tunecast.stages.source import Source
 from tunecast.stages.tokenizer import Tokenizer
 from tunecast.store import files
-from tunecast.store.content import Content
+from tunecast.store.content import UNKNOWN, Content
 from tunecast.store.hashing import digest
 from tunecast.tokenizer.chat import Chat
+from tunecast.vision.album import Album
+from tunecast.vision.sight import Sight
 
 HELD_OUT_KEPT = 2 * MAX_SAMPLES
 TEXTS_KEPT = 20_000
 STAND_INS = 64
+IMAGES = "images"
 CURVE_ROWS = 64
 """The rows that training takes its held-out loss on."""
 
@@ -41,6 +45,7 @@ class DataFacts(Facts):
     """The mean length of one."""
     longest: int
     stops: list[int]
+    images: bool = False
 
 
 Data = Made[DataFacts]
@@ -53,19 +58,30 @@ def prepare_data(run: Run, source: Source, tokenizer: Tokenizer) -> Data | None:
         place, day = recorded.dataset_place(record.config), record.created[:10]
         run.tell(f"The dataset is not here, so the rows that {record.name} read from {place} on {day} are used.")
         return run.adopt(PrepareData, record.artifacts["data"])
-    settings = run.config.data
+    settings, columns, images = run.config.data, Columns.of(run.config.data), None
+    if source.sees or settings.image:
+        here = [each for each in (*source.train, *source.eval) if each.file.digest != UNKNOWN]
+        images = pictures.survey(here, Shapes(columns))
+    if images and (run.config.gate or run.config.export.lora):
+        raise InputError("Neither a gate nor export.lora takes images. Take them out of the config.")
     return run.obtain(
         PrepareData(
             tokenizer=tokenizer.part("tokenizer"),
             train=source.train or source.eval,
             eval=source.eval,
-            columns=Columns.of(settings),
+            columns=columns,
             holdout=None if source.eval else settings.holdout,
             max_length=run.config.train.max_length,
             strict=settings.bad_rows == "stop",
             train_on_prompt=run.config.train.train_on_prompt,
+            images=images,
+            sight=source.sight(run.config, tokenizer.path / "tokenizer", Path()) if images else None,
         )
     )
+
+
+def sight_of(run: Run, source: Source, tokenizer: Path, data: Data | None) -> Sight | None:
+    return source.sight(run.config, tokenizer, data.path / IMAGES) if data and data.facts.images else None
 
 
 class Shuffled:
@@ -104,10 +120,14 @@ class PrepareData(Stage[DataFacts]):
     max_length: int
     strict: bool
     train_on_prompt: bool = False
+    images: str | None = None
+    """A hash of those that the rows name."""
+    sight: Sight | None = None
 
     def run(self, out: Path, log: Path) -> DataFacts:
-        chat = Chat.load(self.tokenizer.path)
-        walk = Walk(chat, self.columns, self.max_length, self.strict, self.train_on_prompt)
+        sight = self.sight and dataclasses.replace(self.sight, album=Album(out / IMAGES))
+        chat = sight.chat if sight else Chat.load(self.tokenizer.path)
+        walk = Walk(chat, self.columns, self.max_length, self.strict, self.train_on_prompt, sight and sight.album)
         held_out, stand_ins = Shuffled(HELD_OUT_KEPT), Shuffled(STAND_INS)
         stops: set[int] = set()
         for row in walk.rows(self.eval) if self.eval else ():
@@ -151,5 +171,6 @@ class PrepareData(Stage[DataFacts]):
             example_tokens=sum(len(each["prompt_ids"]) + len(each["answer_ids"]) for each in examples) // len(examples),
             longest=max(lengths),
             stops=sorted(stops),
+            images=(out / IMAGES).exists(),
             warnings=warnings,
         )

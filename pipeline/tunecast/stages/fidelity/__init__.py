@@ -12,6 +12,7 @@ from tunecast.checks.record import Reading
 from tunecast.engine.run import Run
 from tunecast.engine.stage import Facts, Stage
 from tunecast.engine.step import step
+from tunecast.llamacpp.eyes import Eyes
 from tunecast.llamacpp.server import Server, serve
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.outcome import Fidelity
@@ -34,7 +35,7 @@ def _assess(run: Run, checked: Checked, judged: Judged) -> Checked:
     sheet = Sheet()
     if exam.in_full or exam.general:
         asked = exam if exam.in_full else exam.without_rows()
-        sheet = Sheet.load(run.obtain(ScoreFile(served.file, served.lora, asked, served.runtime)).path)
+        sheet = Sheet.load(run.obtain(ScoreFile(served.file, served.lora, asked, served.runtime, served.eyes)).path)
     written = zip(checked.measured.trained, sheet.rows, strict=False)
     rows = [row.model_copy(update={"text": own.text}) for row, own in written] or checked.measured.trained
     found = judge(run, exam, judged.original.metrics, {"trained": judged.trained, "file": rows}).facts
@@ -94,6 +95,7 @@ class ScoreFile(Stage[Facts]):
     lora: Content | None
     exam: Exam
     runtime: Runtime
+    eyes: Eyes | None = None
 
     def run(self, out: Path, log: Path) -> Facts:
         chat = Chat.load(self.exam.tokenizer.path)
@@ -104,7 +106,7 @@ class ScoreFile(Stage[Facts]):
         scored = [(row.example.prompt_ids, row.example.answer_ids) for row in standard]
         longest = max([len(ids) + room for ids, room in asked] + [len(a) + len(b) for a, b in scored])
         options = ["--lora", self.lora.path] if self.lora else []
-        with serve(self.runtime, self.file.path, log, longest, len(asked) + len(scored), options) as server:
+        with serve(self.runtime, self.file.path, log, longest, len(asked) + len(scored), options, self.eyes) as server:
             written = _write(server, asked)
             raws = readings.side_by_side(
                 server, lambda each: readings.along(server, *each, GENERAL_LISTED), scored, "general prompts"

@@ -47,7 +47,7 @@ def merge(run: Run, tuned: Tuned, reference: Recorded) -> Merged:
 def original_base(run: Run, tuned: Tuned) -> Base:
     named = run.config.merge.original
     weights = models.find(named, run.store, fetch=run.works).weights(run.works) if named else tuned.base.weights
-    return Base(weights, "16bit", trust_remote_code=run.config.trust_remote_code)
+    return Base(weights, "16bit", trust_remote_code=run.config.trust_remote_code, sight=tuned.base.sight)
 
 
 def _original_is_better(run: Run, reference: Recorded, other: Made[ReferenceFacts]) -> bool:

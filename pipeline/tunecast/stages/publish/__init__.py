@@ -11,6 +11,7 @@ from tunecast.engine.stage import Facts, Stage
 from tunecast.engine.step import step
 from tunecast.llamacpp import header as headers
 from tunecast.ollama import modelfile
+from tunecast.outcome import FileResult
 from tunecast.report import page
 from tunecast.results import Result
 from tunecast.sources.models import TRAINED_ON, read_settings
@@ -18,7 +19,7 @@ from tunecast.stages.data import Data
 from tunecast.stages.merge import Merged
 from tunecast.stages.publish import card
 from tunecast.stages.publish.about import CONFIG, About, licence
-from tunecast.stages.values import Tuned
+from tunecast.stages.values import File, Tuned
 from tunecast.stages.verify import Checked, file_name
 from tunecast.store import files, output, records
 from tunecast.store.content import Content, unkeyed
@@ -35,9 +36,21 @@ class BundleFacts(Facts):
 
 @step("publish")
 def publish(
-    run: Run, checked: Sequence[Checked], lora: Checked | None, tuned: Tuned, merged: Merged, data: Data | None
+    run: Run,
+    checked: Sequence[Checked],
+    lora: Checked | None,
+    projector: File | None,
+    tuned: Tuned,
+    merged: Merged,
+    data: Data | None,
 ) -> None:
     config, ggufs = run.config, [each.file for each in (*checked, lora) if each]
+    if projector:
+        ggufs.append(projector)
+        size, path = projector.made.manifest.bytes, projector.content.path
+        run.result.files.append(
+            FileResult(path=path, quant=projector.quant, role="projector", bytes=size, sha256=projector.sha256)
+        )
     entries = [Entry(file_name(run, file), file.content, file.quant) for file in ggufs]
     entries += [Entry("tokenizer", tuned.tokenizer), *([Entry("adapter", tuned.adapter)] if tuned.adapter else [])]
     entries += [Entry("merged", merged.made.part())] * config.export.merged
@@ -106,7 +119,9 @@ class Bundle(Stage[BundleFacts]):
         main = result.whole_files[0]
         written = modelfile.compose(headers.read(by_name[main.path.name]), self.context, self.longest, self.system)
         if written.template:
-            (out / "Modelfile").write_text(written.text(main.path.name), encoding="utf-8")
+            (out / "Modelfile").write_text(
+                written.text(*(file.path.name for file in (main, result.projector) if file)), encoding="utf-8"
+            )
         result.warn(*written.warnings)
         assert self.about
         told = card.write(

@@ -15,8 +15,11 @@ def write(result: Outcome, system: str | None, with_modelfile: bool, about: Abou
     base = result.model if on_hub else Path(result.model or "").name
     main = result.whole_files[0]
     file = shlex.quote("./" + main.path.name)
+    eyes = f" --mmproj {shlex.quote('./' + result.projector.path.name)}" if result.projector else ""
     commands = [f"tunecast chat {file}", f"tunecast host {file}    # an OpenAI-compatible endpoint"]
-    commands += [f"llama-server -m {file} --jinja    # with llama.cpp installed; `tunecast doctor` shows Tunecast's"]
+    commands += [
+        f"llama-server -m {file}{eyes} --jinja    # with llama.cpp installed; `tunecast doctor` shows Tunecast's"
+    ]
     commands += [f"ollama create {ollama_name(result.name or '')} -f Modelfile"] * with_modelfile
     relation, tags, what = (
         ("finetune", "lora, ", "A fine-tune of") if about.training else ("quantized", "", "A GGUF of")

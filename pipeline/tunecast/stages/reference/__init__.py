@@ -140,6 +140,9 @@ def _describe(run: Run, tuned: Tuned, reference: Recorded) -> None:
     }
     shown = summary.questions[: min(reference.samples, ANSWERS_KEPT)]
     result.answers = [Answers(prompt=asked, expected=answer, answers={}) for asked, answer in shown]
+    if sight := tuned.base.sight:
+        for row in result.answers:
+            row.images = sight.album.thumbnails(row.prompt)
     for name, scored in [("base", summary.base)] * bool(tuned.adapter) + [("trained", summary.trained)]:
         result.models[name] = scores.figures(scored[: reference.samples])
         add_answers(result.answers, name, scored)

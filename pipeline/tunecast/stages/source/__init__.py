@@ -11,12 +11,14 @@ from tunecast.engine.step import step
 from tunecast.errors import InputError
 from tunecast.model.base import Base, storage
 from tunecast.sources import models, tables
-from tunecast.sources.models import CONFIG_FILES, MLX_ADAPTER, TRAINED_ON, ModelSource
+from tunecast.sources.models import CONFIG_FILES, MLX_ADAPTER, PROCESSOR_FILES, TRAINED_ON, ModelSource
 from tunecast.sources.tables import DataFile
 from tunecast.stages import recorded
 from tunecast.store.artifacts import Store
 from tunecast.store.content import Content
 from tunecast.store.records import RunRecord
+from tunecast.vision.album import Album
+from tunecast.vision.sight import Sight
 
 NO_ADAPTER = (
     "The store has no adapter for this config, and `export` never trains. Use `tunecast run`. To export the model as "
@@ -42,6 +44,16 @@ class Source:
     @property
     def prequantized(self) -> bool:
         return storage(self.model.json("config.json")) == "bitsandbytes"
+
+    @property
+    def sees(self) -> bool:
+        return bool(self.model.json("config.json").get("vision_config"))
+
+    def sight(self, config: Config, tokenizer: Path, album: Path) -> Sight:
+        if not self.sees:
+            raise InputError(f"data.image is set, but {self.model.name} takes no images. Choose a model that sees.")
+        settings = self.model.content(("config.json", *PROCESSOR_FILES))
+        return Sight(settings, config.data.image_size, tokenizer, Album(album))
 
     @property
     def dataset(self) -> list[str]:

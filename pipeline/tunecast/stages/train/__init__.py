@@ -14,7 +14,7 @@ from tunecast.engine.step import step
 from tunecast.errors import InputError, StageError
 from tunecast.model.base import Base
 from tunecast.stages import recorded, resources
-from tunecast.stages.data import CURVE_ROWS, Data
+from tunecast.stages.data import CURVE_ROWS, Data, sight_of
 from tunecast.stages.reference import expect_checks
 from tunecast.stages.rounding import warn_of_nf4
 from tunecast.stages.source import NO_ADAPTER, Source
@@ -23,6 +23,7 @@ from tunecast.stages.train.job import Job
 from tunecast.stages.values import Rehearsal, Tuned
 from tunecast.store import files, records
 from tunecast.store.content import UNKNOWN, Content, unkeyed
+from tunecast.vision.sight import Sight
 
 
 class OtherNode(StageError):
@@ -42,7 +43,7 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
     config, architecture = run.config, rehearsal.architecture
 
     def stage() -> Train:
-        return Train.of(run, source.model.weights(fetch=False), tokenizer, data)
+        return Train.of(run, source, source.model.weights(fetch=False), tokenizer, data)
 
     def prepare() -> None:
         resources.check_disk(config, run.store, architecture.facts, stage().base.digest == UNKNOWN)
@@ -51,14 +52,18 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
         expect_checks(run, architecture, data)
         if config.train.keep_best and not data.facts.held_out:
             raise InputError("train.keep_best needs held-out rows. Raise data.holdout, or set data.eval.")
+        if config.train.fsdp and data.facts.images:
+            raise InputError("train.fsdp cannot go with images. Use train.processes alone.")
         if run.request.redo == "train" or not run.has(stage()):
-            warn_of_nf4(run, source, architecture.facts, tokenizer.facts.embedding_rows, data)
+            warn_of_nf4(
+                run, source, architecture.facts, tokenizer.facts.embedding_rows, data, tokenizer.path / "tokenizer"
+            )
 
     if run.request.may_train:
         run.before(stage(), prepare)
         adapter = run.obtain(stage())
     else:
-        adapter = _stored(run, source, Train.of(run, source.base(run).weights, tokenizer, data))
+        adapter = _stored(run, source, Train.of(run, source, source.base(run).weights, tokenizer, data))
     run.store.remove(run.store.root / "checkpoints" / adapter.manifest.key)
     if adapter.facts.device == "cuda":
         # Liger patches transformers for the whole process, and the reference may have to run on the CPU.
@@ -118,9 +123,10 @@ class Train(Stage[TrainFacts]):
     chosen_on: Content | None = None
     """With `keep_best`, the held-out rows decide the adapter, and so does how often they are looked at."""
     chosen_every: int | None = None
+    sight: Sight | None = None
 
     @classmethod
-    def of(cls, run: Run, weights: Content, tokenizer: Tokenizer, data: Data) -> "Train":
+    def of(cls, run: Run, source: Source, weights: Content, tokenizer: Tokenizer, data: Data) -> "Train":
         return cls(
             samples=data.part("train"),
             base=weights,
@@ -136,6 +142,7 @@ class Train(Stage[TrainFacts]):
             checkpoints=run.store.root / "checkpoints",
             chosen_on=data.part("held_out.jsonl") if run.config.train.keep_best else None,
             chosen_every=run.config.train.eval_steps if run.config.train.keep_best else None,
+            sight=sight_of(run, source, tokenizer.path / "tokenizer", data),
         )
 
     def job(self) -> Job:
@@ -147,7 +154,7 @@ class Train(Stage[TrainFacts]):
         }
         return Job(
             name=self.name,
-            base=Base(self.base, self.settings.base, self.settings.double_quant, self.trust_remote_code),
+            base=Base(self.base, self.settings.base, self.settings.double_quant, self.trust_remote_code, self.sight),
             rows=self.rows,
             samples=self.samples.path,
             held_out=[Tokens.of(example.prompt_ids, example.answer_ids) for example in examples],

@@ -113,7 +113,11 @@ def _on_original_weights(
         return None, []
     if run.config.merge.onto == "trained" and run.result.tuning in ("helped", "unmeasured"):
         sizes, rows = tuned.architecture.facts, tuned.embedding_rows
-        cost = cost_of_nf4(run, tuned.source, sizes, rows, data) if run.result.tuning == "helped" else None
+        cost = (
+            cost_of_nf4(run, tuned.source, sizes, rows, data, tuned.tokenizer.path)
+            if run.result.tuning == "helped"
+            else None
+        )
         if not (cost and cost.large):
             return None, []
     sheet = Sheet.load(sit(run, tuned, original.base, tuned.adapter, original.exam).path)

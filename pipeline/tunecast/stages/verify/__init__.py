@@ -16,6 +16,7 @@ from tunecast.engine.stage import Facts, Stage
 from tunecast.engine.step import step
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp import vocabulary as fields
+from tunecast.llamacpp.eyes import IMAGE_BATCH, Eyes
 from tunecast.llamacpp.header import Damaged, Header
 from tunecast.llamacpp.server import Refused, Server, serve
 from tunecast.llamacpp.toolchain import Runtime
@@ -23,9 +24,10 @@ from tunecast.model import config_files
 from tunecast.outcome import FileResult, Findings
 from tunecast.stages.reference import Recorded, Summary, add_answers
 from tunecast.stages.values import File, Tuned
-from tunecast.stages.verify import generation
+from tunecast.stages.verify import generation, images
 from tunecast.store.content import Content
 from tunecast.tokenizer.chat import Chat
+from tunecast.vision.sight import has_images
 
 MEASURED = "measured.json"
 ADVICE = "The export changed it."
@@ -143,6 +145,7 @@ class Verify(Stage[Facts]):
     own_template: bool = False
     """Whether the user gave the file another template than training's."""
     lora: Content | None = None
+    eyes: Eyes | None = None
 
     @classmethod
     def of(cls, run: Run, file: File, tuned: Tuned, reference: Recorded) -> "Verify":
@@ -154,6 +157,7 @@ class Verify(Stage[Facts]):
             model_config=tuned.source.model_config,
             accept_differences=run.config.verify.accept_token_differences,
             own_template=bool(run.config.export.chat_template),
+            eyes=file.eyes,
         )
 
     def run(self, out: Path, log: Path) -> Facts:
@@ -176,14 +180,17 @@ class Verify(Stage[Facts]):
             findings.extend(metadata.check_vocabulary(read_back, chat, ADVICE))
             findings.extend(metadata.check_rope(header, config_files.pinned(self.model_config.path, 0, "")))
         longest = max(len(row.example.prompt_ids) + len(row.example.answer_ids) for row in rows) + 16
+        longest = max(longest, IMAGE_BATCH) if self.eyes else longest
         options = ["--check-tensors", *(["--lora", self.lora.path] if self.lora else [])]
-        with serve(self.runtime, self.file.path, log, longest, len(rows), options) as server:
+        with serve(self.runtime, self.file.path, log, longest, len(rows), options, self.eyes) as server:
             findings.add("loads", None, "llama-server loads it, and no tensor holds NaN or infinity")
             if self.model_config:
                 self._check_text(server, chat, header, reference, rows, findings)
             raws = self._read(server, rows, reference.stops)
             if self.model_config:
                 findings.extend(generation.check(server, chat, merged, raws, reference.stops))
+                if self.eyes:
+                    findings.extend(images.check(server, self.eyes.sight, rows, raws))
         for scored, against in ((measured.trained, rows), (measured.merged, merged)):
             pairs = zip(against, raws, strict=True)
             scored += [scores.score(row, raw.at(row.top_ids), reference.stops, chat.decode) for row, raw in pairs]
@@ -200,7 +207,10 @@ class Verify(Stage[Facts]):
         findings.extend(token_ids.check_probes(server, chat, reference.probes, ADVICE))
         examples = [row.example for row in rows if row.example.messages]
         if examples:
-            prompt_ids = [(example.prompt, example.prompt_ids) for example in examples]
+            prompt_ids = [
+                (each.prompt, chat.encode(each.prompt) if has_images(each.prompt_ids) else each.prompt_ids)
+                for each in examples
+            ]
             findings.extend(token_ids.check_rows(server, chat, prompt_ids, "held-out prompts", self.accept_differences))
         standard = prompts.standard_examples(header.get(fields.TEMPLATE), chat.definition.roles, chat.encode)
         bos = prompts.bos_of(header)

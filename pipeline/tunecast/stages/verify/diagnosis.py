@@ -16,6 +16,7 @@ from tunecast.stages.values import File, Tuned
 from tunecast.stages.verify import MEASURED, Checked, Measured, Standard, Verify, judge
 from tunecast.store.content import Content
 from tunecast.tokenizer.chat import Chat
+from tunecast.vision.sight import Sight
 
 BEHAVIOUR = {"probabilities", "adapter", "generation", "runs"}
 
@@ -49,7 +50,7 @@ def _first_change(run: Run, file: File, tuned: Tuned, reference: Recorded) -> st
         # Loading a folder in torch is slow, so it is done only to tell its fault from the converter's.
         if (folder := file.chain[at - 1]).quant is None and found & BEHAVIOUR:
             in_torch = VerifyMerged(
-                folder.made.part(), tuned.embedding_rows, stage.standard, run.config.trust_remote_code
+                folder.made.part(), tuned.embedding_rows, stage.standard, run.config.trust_remote_code, tuned.base.sight
             )
             return folder.step if failures(in_torch, earlier) else link.step
         return link.step
@@ -67,13 +68,14 @@ class VerifyMerged(Stage[Facts]):
     rows: int
     standard: Standard
     trust_remote_code: bool
+    sight: Sight | None = None
 
     def run(self, out: Path, log: Path) -> Facts:
         from tunecast.checks.recording import Recorder
         from tunecast.model.base import Base
 
         reference, _, rows = self.standard.load()
-        base = Base(self.merged, "16bit", trust_remote_code=self.trust_remote_code)
+        base = Base(self.merged, "16bit", trust_remote_code=self.trust_remote_code, sight=self.sight)
         found = Recorder(base, None, self.rows, "auto", reference.stops, self.standard.max_tokens).read(rows)
         decode = Chat.load(self.standard.tokenizer.path).decode
         scored = [scores.score(row, reading, reference.stops, decode) for row, reading in zip(rows, found, strict=True)]
