@@ -80,7 +80,7 @@ def gguf(finished):
     return finished / "out" / "tiny-F16.gguf"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session", autouse=True)
 def warm_converter(tmp_path_factory):
     with warm.converter(tmp_path_factory.mktemp("converter")):
         yield

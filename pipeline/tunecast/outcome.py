@@ -120,6 +120,9 @@ class FileResult(Figures):
     fallbacks: dict[str, str] = {}
     """Tensors whose width does not suit the type, with the type that each got instead."""
     imatrix: bool = False
+    kl_before_fit: float | None = None
+    unfitted: str | None = None
+    """Why a file below 8 bits was not fitted."""
     fidelity: Fidelity | None = None
     comparisons: list[Comparison] = []
     """With the model as trained."""
@@ -137,6 +140,7 @@ class Candidate(Figures):
     quant: str
     imatrix: bool
     bytes: int
+    fitted: bool = False
 
 
 class Answers(BaseModel):

@@ -11,6 +11,7 @@ from tunecast.stages.conflicts import refuse_conflicts
 from tunecast.stages.convert import convert, free_scratch
 from tunecast.stages.data import prepare_data
 from tunecast.stages.fidelity import assess, assess_lora, conclude
+from tunecast.stages.fit import fit
 from tunecast.stages.gate import gate
 from tunecast.stages.imatrix import weigh
 from tunecast.stages.lora import export_lora
@@ -52,7 +53,8 @@ def pipeline(run: Run) -> None:
     projector = export_projector(run, tuned, merged)
     half = convert(run, merged, rehearsal, projector)
     matrix = weigh(run, half, data)
-    files = [quantize(run, wanted, half, matrix) for wanted in choose(run, half, matrix, tuned, reference)]
+    files = [quantize(run, wanted, half, matrix) for wanted in choose(run, half, matrix, tuned, data, reference)]
+    files = [fit(run, file, tuned, data, reference) for file in files]
     free_scratch(run, half)
     files = [stamp(run, file, rehearsal, data) for file in files]
 

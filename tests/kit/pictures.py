@@ -83,7 +83,8 @@ def picture(label, seed, size=(64, 64)):
     image = Image.new("RGB", size, tuple(each + chance.randint(-30, 30) for each in COLOURS[label]))
     x, y = chance.randrange(size[0] - 12), chance.randrange(size[1] - 12)
     ImageDraw.Draw(image).rectangle((x, y, x + 12, y + 12), "white")
-    return image
+    # Each llama.cpp shrinks a wide image to its overview in its own way, and they agree on a smooth one.
+    return image if size[0] < 2 * size[1] else image.resize((4, 2)).resize(size)
 
 
 def write_table(path, seeds, size=(64, 64)):

@@ -18,7 +18,6 @@ from tunecast.stages.merge import merging
 from tunecast.store.artifacts import Store
 from tunecast.store.content import Content
 
-pytestmark = pytest.mark.usefixtures("warm_converter")
 IDS = torch.arange(3, 500, 17)[None]
 KINDS = {
     "plain": ("llama", {}),

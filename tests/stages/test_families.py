@@ -19,7 +19,6 @@ from tunecast.stages.convert import Convert
 from tunecast.stages.merge import merging
 from tunecast.store.content import Content
 
-pytestmark = pytest.mark.usefixtures("warm_converter")
 ROWS = [Tokens.of([5, 6, 7], [8, 9]), Tokens.of(list(range(20, 50)), [300, 2, 4])]
 MXFP4 = 39
 

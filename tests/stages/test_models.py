@@ -11,7 +11,6 @@ from tunecast.config.load import load_config
 from tunecast.stages import resources
 from tunecast.stages.values import Sizes
 
-pytestmark = pytest.mark.usefixtures("warm_converter")
 full = pytest.mark.full
 
 

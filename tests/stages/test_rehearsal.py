@@ -13,8 +13,6 @@ from tunecast.llamacpp import converter, native, toolchain
 from tunecast.llamacpp import header as headers
 from tunecast.model import by_layer, loading, miniature
 
-pytestmark = pytest.mark.usefixtures("warm_converter")
-
 
 def copy_of(folder, config):
     (folder / "config.json").write_text(json.dumps(config))

@@ -16,7 +16,6 @@ from tunecast.model.weights import Checkpoint
 from tunecast.stages.convert import Convert
 from tunecast.store import files
 
-pytestmark = pytest.mark.usefixtures("warm_converter")
 F16 = ["export.quants=[F16]"]
 
 

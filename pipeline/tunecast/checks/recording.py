@@ -64,15 +64,14 @@ class Recorder:
 
     def along(self, examples: Sequence[Example]) -> list[ReferenceRow]:
         """Its readings along a few answers, with nothing generated."""
+        return self._in_the_first_way_that_works(lambda: self._along(examples))
 
-        def work() -> list[ReferenceRow]:
-            rows = []
-            for example, scores in zip(examples, self._scores(examples), strict=True):
-                reading = reading_of(scores, top_ids := scores.topk(TOP).indices.tolist(), example)
-                rows.append(ReferenceRow(example=example, top_ids=top_ids, trained=reading, base=reading))
-            return rows
-
-        return self._in_the_first_way_that_works(work)
+    def _along(self, examples: Sequence[Example]) -> list[ReferenceRow]:
+        rows = []
+        for example, scores in zip(examples, self._scores(examples), strict=True):
+            reading = reading_of(scores, top_ids := scores.topk(TOP).indices.tolist(), example)
+            rows.append(ReferenceRow(example=example, top_ids=top_ids, trained=reading, base=reading))
+        return rows
 
     def _in_the_first_way_that_works(self, work: Callable[[], T]) -> T:
         for (device, precision), then in itertools.pairwise(self._ways):

@@ -224,6 +224,7 @@ class ExportSettings(Section):
         "Q4_K_M"
     ]
     imatrix: bool = False
+    fit: bool | Literal["auto"] = "auto"
     budget: Amount = 0.02
     max_size: ByteSize | None = None
     lora: bool = False

@@ -41,6 +41,7 @@ class Packed:
 
         self._ids = numpy.memmap(folder / "ids.bin", "<u4", "r")
         self._ends = numpy.memmap(folder / "ends.bin", "<u8", "r")
+        self.tokens = len(self._ids)
         self.longest = int(numpy.diff(self._ends.astype("int64"), prepend=0).max())
 
     def __len__(self) -> int:

@@ -57,7 +57,7 @@ def build(config: Any, trust_remote_code: bool, whole: bool = False) -> Any:
 
 
 def skeleton(folder: Path, trust_remote_code: bool, whole: bool = False, buffers: bool = False) -> Any:
-    """The model's modules, with no memory behind them. To compute its `buffers`, each parameter is briefly allocated."""
+    """The model's modules, with no memory behind them. For `buffers`, each parameter is briefly allocated."""
     config = read_config(folder, trust_remote_code)
     try:
         with init_empty_weights() if buffers else torch.device("meta"):

@@ -45,10 +45,11 @@ def write(result: Outcome, folder: Path) -> Path:
 
 def fragment(result: Outcome) -> str:
     points = [(file.quant, file.bytes / 1e6, file.kl, True) for file in result.whole_files if file.kl is not None]
-    published = {(file.quant, file.imatrix) for file in result.files}
+    published = {(file.quant, file.imatrix, file.kl_before_fit is not None) for file in result.files}
     for each in result.candidates:
-        if (each.quant, each.imatrix) not in published:
-            points.append((each.quant + " + imatrix" * each.imatrix, each.bytes / 1e6, each.kl or 0, False))
+        if (each.quant, each.imatrix, each.fitted) not in published:
+            label = each.quant + " + imatrix" * each.imatrix + " + fit" * each.fitted
+            points.append((label, each.bytes / 1e6, each.kl or 0, False))
     answered = text.by_interest(result.answers)
     return _views().report(result, points, answered[:ANSWERS_SHOWN], sum(map(text.disagree, answered)))
 

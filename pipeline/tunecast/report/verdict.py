@@ -99,6 +99,10 @@ def on_file(file: FileResult, differing: int, answers: int, lost: float, line: f
     parts += [f"{differing} of {answers} answers differ"] * bool(answers)
     text = f"{file.quant} {opening.get(file.fidelity, 'is degraded')}: {'; '.join(parts)}."
     advice = [f"It was merged onto the original weights, and its KL from that model is {lost:.4f}."] * moved
+    if file.kl_before_fit is not None:
+        advice.append(f"Fitting took its KL from {file.kl_before_fit:.4f} to {file.kl:.4f}.")
+    elif file.unfitted and file.fidelity != "same":
+        advice.append(f"It was not fitted: {file.unfitted}.")
     if lost > line:
         advice.append(f"A KL over {line:g} counts as degraded.")
     unsure = [each for each in task if each.after < each.before and each.metric in SHARES and each.interval[0] < -0.05]

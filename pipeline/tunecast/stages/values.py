@@ -79,6 +79,9 @@ class File:
     """The KL that its type was chosen to keep."""
     bits_per_weight: float | None = None
     fallbacks: dict[str, str] = dataclasses.field(default_factory=dict)
+    kl_before_fit: float | None = None
+    unfitted: str | None = None
+    """Why it was not fitted."""
     sha256: str = ""
     eyes: Eyes | None = None
     """The projector that it is served with."""

@@ -12,6 +12,8 @@ from tunecast.engine.stage import Facts, Made
 from tunecast.engine.step import step
 from tunecast.errors import CheckError, InputError
 from tunecast.outcome import Candidate
+from tunecast.stages.data import Data
+from tunecast.stages.fit import fitted
 from tunecast.stages.imatrix import wants_imatrix
 from tunecast.stages.quantize import Wanted, quantized
 from tunecast.stages.reference import Recorded
@@ -23,19 +25,23 @@ HEADER_ROOM = 20_000
 """Bytes that the final header may add to a file."""
 
 
-def choose(run: Run, half: File, matrix: Made[Facts] | None, tuned: Tuned, reference: Recorded) -> list[Wanted]:
+def choose(
+    run: Run, half: File, matrix: Made[Facts] | None, tuned: Tuned, data: Data | None, reference: Recorded
+) -> list[Wanted]:
     named = [Wanted(quant, wants_imatrix(run.config, quant)) for quant in run.config.export.quants if quant != AUTO]
-    found = _search(run, Wanted(AUTO), half, matrix, tuned, reference)
+    found = _search(run, Wanted(AUTO), half, matrix, tuned, data, reference)
     return list({each.quant: each for each in (*named, found) if each}.values())
 
 
 @step("choose", when=lambda config: AUTO in config.export.quants)
-def _search(run: Run, _: Wanted, half: File, matrix: Made[Facts] | None, tuned: Tuned, reference: Recorded) -> Wanted:
+def _search(
+    run: Run, _: Wanted, half: File, matrix: Made[Facts] | None, tuned: Tuned, data: Data | None, reference: Recorded
+) -> Wanted:
     """Until the choice is made, the file goes by the name of the first argument."""
     if reference.made.facts.recorded_rows < 4:
         raise InputError("export.quants auto needs at least 4 held-out rows: half to choose, half to report on.")
     standard = dataclasses.replace(Standard.of(run, half, tuned, reference), first=reference.samples)
-    search, settings = Search(run, half, matrix, standard), run.config.export
+    search, settings = Search(run, half, matrix, tuned, data, standard), run.config.export
     try:
         chosen = search.under_size(settings.max_size) if settings.max_size else search.within(settings.budget)
     finally:
@@ -48,8 +54,10 @@ class Search:
     run: Run
     half: File
     matrix: Made[Facts] | None
+    tuned: Tuned
+    data: Data | None
     standard: Standard
-    tried: dict[Wanted, Candidate] = field(default_factory=dict)
+    tried: dict[tuple[Wanted, bool], Candidate] = field(default_factory=dict)
 
     def within(self, budget: float) -> Candidate:
         def meets(candidate: Candidate) -> bool:
@@ -75,18 +83,21 @@ class Search:
         return min(tried, key=lambda each: each.kl or 0)
 
     def _both(self, quant: str) -> list[Candidate]:
-        """An importance matrix does not always help, so a type is measured with and without."""
+        """An importance matrix does not always help, so a type is measured with and without. The better is fitted."""
         ways = (False, True) if self.matrix and QUANTS[quant].bits < 8 else (False,)
-        return [self._measure(Wanted(quant, imatrix)) for imatrix in ways]
+        files = [quantized(self.run, Wanted(quant, imatrix), self.half, self.matrix) for imatrix in ways]
+        plain = list(map(self._measure, files))
+        best = min(zip(plain, files, strict=True), key=lambda pair: pair[0].kl or 0)[1]
+        found = fitted(self.run, best, self.tuned, self.data)
+        return plain + ([self._measure(found)] if found.chain != best.chain else [])
 
-    def _measure(self, wanted: Wanted) -> Candidate:
-        file = quantized(self.run, wanted, self.half, self.matrix)
+    def _measure(self, file: File) -> Candidate:
         stage = Verify(file.content, file.quant, self.standard, self.run.tools.for_checks(), eyes=file.eyes)
         measured = Measured.load(self.run.obtain(stage).path)
         if not measured.merged:
             raise CheckError(f"The {file.quant} candidate cannot be measured.\n{measured.findings.failure_text()}")
         figures = scores.figures(measured.merged).model_dump(exclude={"exact_match", "exact_match_interval"})
-        self.tried[wanted] = Candidate(
-            quant=file.quant, imatrix=file.imatrix, bytes=file.made.manifest.bytes, **figures
-        )
-        return self.tried[wanted]
+        size, is_fitted = file.made.manifest.bytes, file.chain[-1].step == "fit"
+        found = Candidate(quant=file.quant, imatrix=file.imatrix, bytes=size, fitted=is_fitted, **figures)
+        self.tried[Wanted(file.quant, file.imatrix), is_fitted] = found
+        return found

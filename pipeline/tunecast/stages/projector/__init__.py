@@ -18,9 +18,9 @@ from tunecast.outcome import Findings
 from tunecast.sources.models import PROCESSOR_FILES
 from tunecast.stages.merge import Merged
 from tunecast.stages.source import Source
-from tunecast.store.hashing import sha256
 from tunecast.stages.values import MODEL, File, Tuned
 from tunecast.store.content import Content
+from tunecast.store.hashing import sha256
 from tunecast.vision.sight import Sight, processor_settings
 
 QUANT = "mmproj"

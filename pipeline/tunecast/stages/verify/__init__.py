@@ -90,9 +90,8 @@ def file_name(run: Run, file: File) -> str:
 def report(run: Run, checked: Checked) -> Checked:
     file, scored = checked.file, checked.measured.trained
     run.result.extend(checked.findings, file_name(run, file))
-    told = {
-        name: getattr(file, name) for name in ("quant", "role", "sha256", "imatrix", "bits_per_weight", "fallbacks")
-    }
+    names = ("quant", "role", "sha256", "imatrix", "bits_per_weight", "fallbacks", "kl_before_fit", "unfitted")
+    told = {name: getattr(file, name) for name in names}
     figures = scores.figures(scored).model_dump() if scored else {}
     run.result.files.append(FileResult(path=file.content.path, bytes=file.made.manifest.bytes, **told, **figures))
     add_answers(run.result.answers, file.quant, scored)
