@@ -3,7 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import export, small, training
+from benchmarks import export, phases, small, training
 
 BENCHMARKS = {
     "train": training.short_rows,
@@ -11,6 +11,8 @@ BENCHMARKS = {
     "train-granite": training.granite,
     "train-gpt2": training.gpt2,
     "train-hybrid": training.hybrid,
+    "dpo": phases.dpo,
+    "grpo": phases.grpo,
     "export": export.compare,
     "verify": small.verify,
     "rows": small.rows,

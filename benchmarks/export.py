@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import inputs, recipe
 from benchmarks.measure import measure, python
-from tunecast.config.schema import LlamaCppSettings
+from tunecast.config.sections import LlamaCppSettings
 from tunecast.llamacpp.tools import Tools
 from tunecast.model.base import Base
 from tunecast.stages.merge import Merge

@@ -9,7 +9,7 @@ import tunecast
 from benchmarks import inputs, recipe
 from benchmarks.clock import clock
 from benchmarks.measure import measure, python
-from tunecast.config.schema import Machine, Recipe
+from tunecast.config.sections import Machine, Recipe
 from tunecast.data import packed
 from tunecast.model.base import Base
 from tunecast.stages.train.job import Job

@@ -1,11 +1,11 @@
-# python configs/shapes.py && tunecast run configs/shapes.yaml
+# python configs/generate.py && tunecast run configs/shapes.yaml
 #
-# Teaches SmolVLM a house code for drawn shapes. shapes.py draws the pictures, and none is seen in both sets.
+# Teaches SmolVLM a house code for drawn shapes. generate.py draws the pictures, and none is seen in both sets.
 name: shapes
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 data:
-  train: shapes/train.csv
-  eval: shapes/test.csv
+  train: generated/shapes-train.csv
+  eval: generated/shapes-test.csv
   image: "{picture}"
   image_size: 512
   prompt: Which bin?

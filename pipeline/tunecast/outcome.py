@@ -13,6 +13,8 @@ Fidelity = Literal["same", "close", "degraded"]
 class StageResult(BaseModel):
     name: str
     quant: str | None = None
+    phase: int | None = None
+    """From 1."""
     status: Literal["ran", "cached", "failed", "pending"]
     seconds: float = 0
     reason: str = ""
@@ -21,7 +23,7 @@ class StageResult(BaseModel):
 
     @property
     def label(self) -> str:
-        return f"{self.name} {self.quant}" if self.quant else self.name
+        return f"{self.name} {self.quant or self.phase or ''}".rstrip()
 
 
 class Check(BaseModel):
@@ -104,6 +106,18 @@ class Statement(BaseModel):
     advice: list[str] = []
 
 
+class PhaseResult(BaseModel):
+    phase: int
+    method: str
+    tuning: Tuning
+    comparisons: list[Comparison]
+    """Of the model after it with the model before it."""
+    files: dict[str, dict[str, float]] = {}
+    """The same measures of each file, by type."""
+    curve: list[tuple[int, float]] = []
+    """The training loss, or for GRPO the reward."""
+
+
 class Confusion(BaseModel):
     expected: str
     answered: str
@@ -164,6 +178,7 @@ class Outcome(Findings):
     verdict: list[Statement] = []
     comparisons: list[Comparison] = []
     """Of the model as trained with the original."""
+    phases: list[PhaseResult] = []
     stages: list[StageResult] = []
     files: list[FileResult] = []
     models: dict[str, Figures] = {}
@@ -208,6 +223,8 @@ class Sample(BaseModel):
     ids: list[int]
     labels: list[int]
     held_out: bool = False
+    phase: int | None = None
+    judged: Literal["chosen", "rejected", "good", "bad"] | None = None
     images: list[str] = []
 
 

@@ -17,6 +17,8 @@ from tunecast.stages.imatrix import weigh
 from tunecast.stages.lora import export_lora
 from tunecast.stages.merge import merge
 from tunecast.stages.original import score_original, try_metrics
+from tunecast.stages.phase import begin, prepare_phase, rows_to_check_on, train_further, turns
+from tunecast.stages.phase.judging import check_phases, judge_phases
 from tunecast.stages.projector import export_projector
 from tunecast.stages.publish import publish
 from tunecast.stages.quantize import quantize
@@ -38,16 +40,21 @@ def pipeline(run: Run) -> None:
     source = find_source(run)
     tokenizer = export_tokenizer(run, source)
     data = prepare_data(run, source, tokenizer)
+    phases = [prepare_phase(run, turn, source, tokenizer) for turn in turns(run.config)]
+    data = data or rows_to_check_on(run, phases)
     try_metrics(run, data)
     rehearsal = rehearse(run, source, tokenizer, data)
 
     trained = train(run, source, tokenizer, data, rehearsal)
     adopted = adopt(run, source, tokenizer, data, rehearsal)
     whole = take_whole(run, source, tokenizer, rehearsal)
-    tuned = with_sight(run, trained or adopted or whole, data)
+    tuned = with_sight(run, trained or adopted or whole or begin(run, source, tokenizer, rehearsal), data)
+    for turn, rows in zip(turns(run.config), phases, strict=True):
+        tuned = train_further(run, turn, rows, tuned, tokenizer)
     reference = record_reference(run, tuned, data)
     original = score_original(run, tuned, data, reference)
     judged = judge_tuning(run, tuned, data, reference, original)
+    scored = judge_phases(run, tuned, phases, judged)
 
     merged = merge(run, tuned, reference)
     projector = export_projector(run, tuned, merged)
@@ -60,6 +67,7 @@ def pipeline(run: Run) -> None:
 
     checked = [verify(run, file, tuned, reference) for file in files]
     require_sound(run, checked, tuned, reference)
+    checked = [check_phases(run, file, scored, tuned) for file in checked]
     checked = [assess(run, file, judged) for file in checked]
     conclude(run, checked)
     lora = assess_lora(run, export_lora(run, checked, tuned, rehearsal, reference), judged)

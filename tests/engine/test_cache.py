@@ -7,7 +7,7 @@ import pytest
 from kit import tiny
 
 import tunecast
-from tunecast.config.schema import TrainSettings
+from tunecast.config.sections import TrainSettings
 from tunecast.engine import stage
 from tunecast.llamacpp import header as headers
 from tunecast.stages.convert import Convert

@@ -52,7 +52,9 @@ def write_model(folder, family):
     from unittest import mock
 
     release, special, ids, processor = FAMILIES[family]
-    vision = release.config["vision_config"] | {"initializer_range": 0.1}
+    # llama.cpp takes a square MLP for one from an old converter, and swaps its two matrices.
+    vision = release.config["vision_config"] | {"initializer_range": 0.1, "intermediate_size": 96}
+    vision |= {"patch_size": 16, "position_embedding_size": 64} if family == "Gemma 4" else {}
     vision |= {"deepstack_visual_indexes": [], "patch_size": 16, "spatial_merge_size": 2} if "depth" in vision else {}
     release = dataclasses.replace(release, config=release.config | ids | {"vision_config": vision})
 

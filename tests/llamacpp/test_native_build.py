@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tunecast.config.schema import LlamaCppSettings
+from tunecast.config.sections import LlamaCppSettings
 from tunecast.llamacpp import native, toolchain
 from tunecast.llamacpp.tools import WORTH_A_BUILD, Tools
 

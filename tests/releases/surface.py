@@ -12,7 +12,8 @@ from kit.programs import ROOT
 
 import tunecast
 from tunecast.config.load import OTHER_NAMES, setting_names
-from tunecast.config.schema import Config, GateSettings
+from tunecast.config.schema import Config
+from tunecast.config.sections import GateSettings
 from tunecast_flows.cli import arguments
 
 

@@ -11,7 +11,7 @@ from kit import programs
 from releases.surface import surface
 
 import tunecast
-from tunecast.config.schema import TrainSettings
+from tunecast.config.sections import TrainSettings
 from tunecast.data.shapes import Columns
 from tunecast.engine import stage
 from tunecast.llamacpp.toolchain import Converter, Runtime

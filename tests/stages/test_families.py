@@ -8,7 +8,7 @@ import transformers
 from kit import makers, tiny
 
 import tunecast
-from tunecast.config.schema import Recipe
+from tunecast.config.sections import Recipe
 from tunecast.data.packed import Tokens
 from tunecast.llamacpp import converter
 from tunecast.llamacpp import header as headers

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import tunecast
 from tunecast import processes
-from tunecast.config.schema import Machine, Recipe
+from tunecast.config.sections import Machine, Recipe
 from tunecast.data import packed as packed_rows
 from tunecast.data.packed import Tokens
 from tunecast.model import flat, hardware, loading, lora, nf4

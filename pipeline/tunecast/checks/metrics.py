@@ -13,6 +13,7 @@ from tunecast.data.encode import Example
 from tunecast.errors import InputError
 from tunecast.store.content import Content
 
+NEEDS_NO_ANSWER = ("json",)
 LABEL_WORDS = 4
 MOST = 0.8
 """The share of rows that must look alike for them to decide the kind of task."""
@@ -43,20 +44,27 @@ class Metric:
             raise InputError(f"The metric {self.name} names {name}, which {path} does not define.")
         return lambda answer, example: function(answer, example.answer, example.messages)
 
-    def scores(self, answers: Sequence[str], examples: Sequence[Example]) -> list[float]:
-        function, found = self.load(), []
-        for number, (answer, example) in enumerate(zip(answers, examples, strict=False), 1):
+    def scorer(self, where: str) -> Callable[..., float]:
+        """One that names the row, as `where` describes it, when the function fails."""
+        function = self.load()
+
+        def score(answer: str, example: Example, number: int | str = "") -> float:
             try:
-                found.append(float(function(answer, example)))
-                if not math.isfinite(found[-1]):
-                    raise ValueError(f"it returned {found[-1]}")
+                if not math.isfinite(found := float(function(answer, example))):
+                    raise ValueError(f"it returned {found}")
             except (Exception, SystemExit) as error:
                 raise InputError(
-                    f"The metric {self.name} failed on held-out row {number}, {example.asked[-120:]!r}, with the "
-                    f"answer {answer[:120]!r}: {type(error).__name__}: {error}\n"
+                    f"The metric {self.name} failed on {f'{where} {number}'.strip()}, {example.asked[-120:]!r}, "
+                    f"with the answer {answer[:120]!r}: {type(error).__name__}: {error}\n"
                     "It must return a number for any answer. Mend it and run the same command: any training is kept."
                 ) from error
-        return found
+            return found
+
+        return score
+
+    def scores(self, answers: Sequence[str], examples: Sequence[Example]) -> list[float]:
+        score = self.scorer("held-out row")
+        return [score(*pair, number) for number, pair in enumerate(zip(answers, examples, strict=False), 1)]
 
 
 def suited_to(examples: Sequence[Example]) -> list[str]:

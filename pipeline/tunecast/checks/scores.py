@@ -99,17 +99,21 @@ def judge(rows: Sequence[RowScore], max_kl: float, against: str) -> Findings:
         f"KL {measured.kl:.4f} from {against} (limit {max_kl:g}), same top token {measured.top1:.1%}, {len(rows)} rows"
     )
     findings.add("probabilities", stated if not measured.kl <= max_kl else None, stated)
+    judge_effect(findings, rows, "adapter", "the adapter", "the base")
+    return findings
+
+
+def judge_effect(findings: Findings, rows: Sequence[RowScore], name: str, what: str, without: str) -> None:
     if sum(row.effect for row in rows) < LEAST_EFFECT * sum(row.positions for row in rows):
-        findings.skip("adapter", "the adapter changes the model too little to tell the two apart")
-        return findings
+        findings.skip(name, f"{what} changes the model too little to tell the two apart")
+        return
     # 1 for the tuned model, 0 for the base, 2 for an adapter applied twice. Rounding noise has no such direction.
     share, error = ratio([row.along for row in rows], [row.effect for row in rows])
-    stated = f"it carries {share:.0%} of the adapter's effect on the base"
+    stated = f"it carries {share:.0%} of {what}'s effect on {without}"
     explained = (share - 1) ** 2 * sum(row.effect for row in rows) > 0.5 * sum(row.distance for row in rows)
     if abs(share - 1) <= 0.5:
-        findings.add("adapter", None, stated)
+        findings.add(name, None, stated)
     elif abs(share - 1) > 3 * error and explained:
-        findings.add("adapter", f"{stated}, so it is {'more like the base' if share < 1 else 'over-scaled'}", "")
+        findings.add(name, f"{stated}, so it is {'more like ' + without if share < 1 else 'over-scaled'}", "")
     else:
-        findings.skip("adapter", "the adapter's effect is smaller than this file's rounding")
-    return findings
+        findings.skip(name, f"{what}'s effect is smaller than this file's rounding")

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from tunecast import folders, progress
-from tunecast.config.schema import LlamaCppSettings
+from tunecast.config.sections import LlamaCppSettings
 from tunecast.engine.run import RECORDED_LIBRARIES
 from tunecast.engine.stage import version
 from tunecast.llamacpp import native, toolchain

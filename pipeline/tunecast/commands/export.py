@@ -16,7 +16,7 @@ from tunecast.store.artifacts import Store
 
 def open_config(source: ConfigSource, overrides: Sequence[str], store: Store) -> tuple[Config, str | None]:
     """`source` may also be an adapter's id, whose recorded config is then used. A trained one's id is returned."""
-    is_id = isinstance(source, str) and re.fullmatch(r"(train/|adapter/)?[0-9a-f]{8,32}", source)
+    is_id = isinstance(source, str) and re.fullmatch(r"(train/|phase/|adapter/)?[0-9a-f]{8,32}", source)
     if not is_id or Path(str(source)).exists():
         return load_config(_adapter_on_hub(source, store) or source, overrides), None
     adapter = adapter_named(store, str(source))
@@ -27,7 +27,7 @@ def open_config(source: ConfigSource, overrides: Sequence[str], store: Store) ->
             f"{store.home(adapter)}/files/adapter"
         )
     settings = {key: value for key, value in record.config.items() if key != "output"}
-    if adapter.startswith("train/"):
+    if adapter.startswith(("train/", "phase/")):
         return load_config(settings, overrides), adapter
     return load_config(settings | {"adapter": str(_with_its_tokenizer(store, record))}, overrides), None
 

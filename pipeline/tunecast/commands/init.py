@@ -10,10 +10,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunecast.config.schema import Source
-from tunecast.data.columns import as_text, plain
+from tunecast.config.sections import Source
+from tunecast.data.columns import as_text, cell, plain
+from tunecast.data.preferences import BAD, GOOD, Judging, Preferences
 from tunecast.data.readers import files
-from tunecast.data.shapes import Columns, Shapes, as_object
+from tunecast.data.shapes import MARKS, SIDES, Columns, Shapes, as_object
 from tunecast.errors import InputError
 from tunecast.sources import tables
 from tunecast.sources.sizes import size_of
@@ -52,7 +53,8 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
     if not rows:
         raise InputError(f"{file.label} has no rows.")
     mapping, guesses = "  # The rows are in a known chat or text format, so they need no mapping.\n", []
-    if not shapes.fits(rows[0]):
+    method = _method(rows)
+    if not (method or shapes.fits(rows[0])):
         asked, answered = _guess_columns(rows)
         columns = ", ".join(" ".join(column.split()) for column in rows[0])
         mapping = (
@@ -76,7 +78,9 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
     enough = (
         "more would learn so few rows by heart" if epochs * steps < LEAST_STEPS else f"about {LEAST_STEPS} are needed"
     )
-    text = _TEXT.format(
+    guesses += [f"The rows judge answers, so they are trained on in a {method} phase."] * bool(method)
+    text = (_PHASE if method else _TEXT).format(
+        method=method,
         command=shlex.quote(" ".join(str(target).split())),
         name=_quoted(name),
         model=_quoted(model or DEFAULT_MODEL),
@@ -91,6 +95,18 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(text, encoding="utf-8")
     return target, guesses
+
+
+def _method(rows: list[dict[str, Any]]) -> str | None:
+    """The phase that the rows call for, if they judge answers."""
+    if Preferences(Columns(), Judging(), marked=False).fits(rows[0]):
+        return "dpo"
+    marks = {as_text(cell(row, name)).strip().lower() for row in rows for name in MARKS} - {""}
+    return (
+        "kto"
+        if Preferences(Columns(), Judging(), marked=True).fits(rows[0]) and marks and marks <= GOOD | BAD
+        else None
+    )
 
 
 def _rate(model: str) -> str:
@@ -116,7 +132,11 @@ def _named(names: Iterable[str], words: Sequence[str]) -> str | None:
 
 def _is_header(names: Sequence[str]) -> bool:
     asked, answered = _named(names, ASKS), _named(names, ANSWERS)
-    return Shapes(Columns()).fits(names) or bool(asked and answered and asked != answered)
+    return (
+        Shapes(Columns()).fits(names)
+        or set(map(plain, names)) >= set(SIDES)
+        or bool(asked and answered and asked != answered)
+    )
 
 
 def _guess_columns(rows: list[dict[str, Any]]) -> tuple[str, str]:
@@ -132,11 +152,19 @@ def _guess_columns(rows: list[dict[str, Any]]) -> tuple[str, str]:
     return " ".join(asked.split()), " ".join(answered.split())
 
 
-_TEXT = """\
+_OPENING = """\
 # tunecast preview {command}    shows the rows as the model sees them
 # tunecast run {command}        trains, exports and checks
 name: {name}
 model: {model}   # a hub id or a folder
+"""
+_CLOSING = """\
+export:
+  quants: [Q4_K_M]       # or [auto], for the smallest file that keeps its quality
+"""
+_TEXT = (
+    _OPENING
+    + """\
 data:
   train: {data}
 {mapping}\
@@ -151,6 +179,22 @@ train:
   batch_size: {batch}
   epochs: {epochs}
   max_length: {length}        # in tokens; longer rows are named and left out
-export:
-  quants: [Q4_K_M]       # or [auto], for the smallest file that keeps its quality
 """
+    + _CLOSING
+)
+_PHASE = (
+    _OPENING
+    + """\
+# adapter: outputs/earlier/adapter   # an earlier tuning to go on from
+phases:
+  - method: {method}
+    data: {data}
+    holdout: {holdout}
+    learning_rate: 5.0e-5
+    beta: 0.1            # higher keeps the model nearer to where it began
+    batch_size: {batch}
+    epochs: {epochs}
+    max_length: {length}      # in tokens; longer rows are named and left out
+"""
+    + _CLOSING
+)

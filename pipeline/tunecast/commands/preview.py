@@ -3,17 +3,21 @@
 import collections
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from tunecast.config.load import ConfigSource, load_config
 from tunecast.config.schema import Config
-from tunecast.data import pictures
-from tunecast.data.rows import Walk
+from tunecast.data import encode, pictures
+from tunecast.data.preferences import Judging
+from tunecast.data.rows import Row, Walk
 from tunecast.data.shapes import Columns, Shapes
 from tunecast.errors import InputError
 from tunecast.outcome import Sample
 from tunecast.results import Preview
 from tunecast.sources import tables
 from tunecast.sources.tables import DataFile
+from tunecast.stages.phase import Turn, turns
+from tunecast.stages.phase.rows import PhaseWalk, columns_of
 from tunecast.stages.source import find_models
 from tunecast.stages.tokenizer import ExportTokenizer
 from tunecast.store.artifacts import Store
@@ -28,13 +32,17 @@ ROWS_ENCODED = 2000
 def preview(source: ConfigSource, overrides: Sequence[str], shown: int | None) -> Preview:
     config, store = load_config(source, overrides), Store()
     settings = config.data
-    if not (settings.train or settings.eval):
+    if not config.has_rows:
         raise InputError("There are no rows to show: set data.train.")
     files = tables.resolve(settings.train or settings.eval, "train", store, fetch=True)
     models = find_models(config, store, fetch=True)
     stage = ExportTokenizer.of(models, config)
     if not ((models.sees or settings.image) and pictures.survey(files, Shapes(Columns.of(settings)))):
-        return _walk(config, files, stage.prepare()[0], None, shown)
+        chat = stage.prepare()[0]
+        result = _walk(config, files, chat, None, shown) if files else Preview(name=config.name)
+        for turn in turns(config):
+            _add_phase(result, config, turn, chat, shown)
+        return result
     with temporary() as folder:
         stage.run(folder, folder / "log")
         sight = models.sight(config, folder / "tokenizer", folder / "images")
@@ -58,23 +66,9 @@ def _walk(config: Config, files: Sequence[DataFile], chat: Chat, sight: Sight | 
         result.rows, result.held_out = result.rows + 1, result.held_out + in_slice
         lengths.update(len(sample.ids) for sample in row.encoded.samples)
         for sample in row.encoded.samples if shown is None or result.rows <= shown else ():
-            labels = [
-                token if trained else NOT_TRAINED for token, trained in zip(sample.ids, sample.trained, strict=True)
-            ]
-            trained = [sample.text[start:end] for start, end in sample.spans]
-            result.samples.append(
-                Sample(
-                    text=sample.text,
-                    trained=trained,
-                    spans=sample.spans,
-                    row=row.line,
-                    file=row.file,
-                    ids=sight.plain(sample.ids) if sight else sample.ids,
-                    images=album.thumbnails(sample.text) if album else [],
-                    labels=labels,
-                    held_out=in_slice,
-                )
-            )
+            result.samples.append(shown_as := _sample(row, sample, in_slice))
+            if sight:
+                shown_as.ids, shown_as.images = sight.plain(sample.ids), sight.album.thumbnails(sample.text)
     result.dropped, result.lengths = walk.dropped, dict(sorted(lengths.items()))
     result.warn(*chat.definition.notes, *walk.warnings())
     if max(result.rows, len(held_out)) > most:
@@ -83,3 +77,48 @@ def _walk(config: Config, files: Sequence[DataFile], chat: Chat, sight: Sight | 
             "out as too long. `tunecast run CONFIG --until data` checks them all."
         )
     return result
+
+
+def _sample(row: Row, sample: encode.Sample, held_out: bool) -> Sample:
+    labels = [token if trained else NOT_TRAINED for token, trained in zip(sample.ids, sample.trained, strict=True)]
+    trained = [sample.text[start:end] for start, end in sample.spans]
+    return Sample(
+        text=sample.text,
+        trained=trained,
+        spans=sample.spans,
+        row=row.line,
+        file=row.file,
+        ids=sample.ids,
+        labels=labels,
+        held_out=held_out,
+    )
+
+
+def _add_phase(result: Preview, config: Config, turn: Turn, chat: Chat, shown: int | None) -> None:
+    phase, files = turn.settings, tables.resolve(turn.settings.data, "train", Store(), fetch=True)
+    limits = phase.max_length or config.train.max_length, config.data.bad_rows == "stop"
+    columns, judging = columns_of(config, phase, files), Judging(phase.chosen, phase.rejected, phase.label)
+    walk = (
+        Walk(chat, columns, *limits)
+        if phase.method == "sft"
+        else PhaseWalk(chat, phase.method, columns, judging, *limits)
+    )
+    holdout = 0 if phase.eval else config.data.holdout if phase.holdout is None else phase.holdout
+    for number, row in enumerate(walk.rows(files, most=math.inf if shown is None else max(shown, ROWS_ENCODED))):
+        result.rows, result.held_out = result.rows + 1, result.held_out + row.in_slice(holdout)
+        example, samples = row.encoded.example, row.encoded.samples
+        if samples and phase.method == "grpo":
+            samples = [encode.Sample(example["prompt"], example["prompt_ids"], [False] * len(example["prompt_ids"]))]
+        marks: Any = (
+            ("chosen", "rejected")
+            if "rejected_ids" in example
+            else [{True: "good", False: "bad"}.get(example.get("good"))] * len(samples)
+        )  # type: ignore[arg-type]
+        for sample, mark in zip(samples, marks, strict=True):
+            result.lengths[len(sample.ids)] = result.lengths.get(len(sample.ids), 0) + 1
+            if shown is None or number < shown:
+                result.samples.append(
+                    _sample(row, sample, row.in_slice(holdout)).model_copy(update={"phase": turn.phase, "judged": mark})
+                )
+    result.dropped += walk.dropped
+    result.warn(*walk.warnings())

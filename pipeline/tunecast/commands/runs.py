@@ -6,18 +6,21 @@ from tunecast.checks import paired, scores
 from tunecast.config.schema import Config
 from tunecast.stages import recorded
 from tunecast.stages.judge import Judge
+from tunecast.stages.phase import TrainPhase
 from tunecast.stages.reference import Summary
 from tunecast.stages.train import Train
 from tunecast.store import records
 from tunecast.store.artifacts import Artifact, Store
+
+KINDS = (Train.kind, TrainPhase.kind)
 
 
 def runs(config: Config | None) -> list[dict[str, Any]]:
     """Oldest first. With a config, those under its name or on its dataset."""
     store = Store()
     known = {record.artifacts["adapter"]: record for record in reversed(records.runs(store))}
-    trainings = {each.manifest.id: each for each in store.all(Train.kind)}
-    trainings |= {name: found for name in known if name.startswith(f"{Train.kind}/") and (found := store.find(name))}
+    trainings = {each.manifest.id: each for kind in KINDS for each in store.all(kind)}
+    trainings |= {name: found for name in known if name.partition("/")[0] in KINDS and (found := store.find(name))}
     if config:
         place = recorded.dataset_place(recorded.stored_config(config))
         ours = {
@@ -41,7 +44,13 @@ def _described(store: Store, training: Artifact, record: records.RunRecord | Non
         for name, value in manifest.inputs.items()
         if name.startswith("settings.")
     }
+    settings |= {
+        name.replace("objective.", "phase."): value
+        for name, value in manifest.inputs.items()
+        if name.startswith("objective.")
+    }
     if record:
+        settings |= {"phases": len(record.config["phases"])} if manifest.kind == TrainPhase.kind else {}
         data = {
             f"data.{key}": value for key, value in record.config.get("data", {}).items() if key not in ("train", "eval")
         }

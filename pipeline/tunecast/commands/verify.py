@@ -8,7 +8,7 @@ from pathlib import Path
 from tunecast.checks import any_file, metadata, scores
 from tunecast.config.load import HUB_ID
 from tunecast.config.quants import QUANTS
-from tunecast.config.schema import LlamaCppSettings
+from tunecast.config.sections import LlamaCppSettings
 from tunecast.engine.worker import Worker
 from tunecast.errors import InputError
 from tunecast.llamacpp import header as headers

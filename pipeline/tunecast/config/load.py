@@ -15,7 +15,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from tunecast.config.foreign import ADVICE, OTHER_NAMES
-from tunecast.config.schema import METRICS, Config, Source
+from tunecast.config.phases import Phase
+from tunecast.config.schema import Config
+from tunecast.config.sections import METRICS, Source, TrainSettings
 from tunecast.errors import InputError
 
 MAX_CONFIG_BYTES = 1_000_000
@@ -138,6 +140,8 @@ def _apply(override: str, settings: dict[str, Any]) -> str | None:
     path = key.strip().split(".")
     if path[0] == "train" and len(path) == 2:
         path[1] = OTHER_NAMES.get(path[1], path[1])
+    if path[0] == "phases" and len(path) > 1:
+        return _apply_to_phase(path, text, settings.get("phases"))
     kind = _type_at(path[:2])
     if typing.get_origin(kind) is dict and len(path) > 2:
         path, kind = [*path[:2], ".".join(path[2:])], str
@@ -158,6 +162,20 @@ def _apply(override: str, settings: dict[str, Any]) -> str | None:
     return None
 
 
+def _apply_to_phase(path: list[str], text: str, phases: Any) -> str | None:
+    count = len(phases) if isinstance(phases, list) else 0
+    if len(path) != 3 or path[1] not in map(str, range(count)) or not isinstance(phase := phases[int(path[1])], dict):
+        return f"{'.'.join(path)}: write it as in phases.0.beta. Phases count from 0, and there are {count}"
+    value = (
+        [each.strip() for each in text.strip()[1:-1].split(",")]
+        if path[2] in ("data", "eval") and text[:1] == "["
+        else text
+    )
+    phase.pop({"max_steps": "epochs", "epochs": "max_steps"}.get(path[2], ""), None)
+    phase |= _anchored({"phases": [{path[2]: value or None}]}, Path.cwd())["phases"][0]
+    return None
+
+
 def _overlay(settings: dict[str, Any], changes: dict[str, Any]) -> None:
     for key, value in changes.items():
         if isinstance(value, dict) and isinstance(settings.get(key), dict) and "path" not in value:
@@ -169,7 +187,11 @@ def _overlay(settings: dict[str, Any], changes: dict[str, Any]) -> None:
 def _without_blanks(settings: dict[str, Any]) -> dict[str, Any]:
     """A setting left empty takes its default."""
     return {
-        key: _without_blanks(value) if isinstance(value, dict) else value
+        key: _without_blanks(value)
+        if isinstance(value, dict)
+        else [_without_blanks(each) if isinstance(each, dict) else each for each in value]
+        if key == "phases" and isinstance(value, list)
+        else value
         for key, value in settings.items()
         if value is not None
     }
@@ -220,7 +242,12 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         holder = settings.get(section) if section else settings
         if isinstance(holder, dict) and key in holder:
             holder[key] = rule(holder[key])
-    if isinstance(train := settings.get("train"), dict):
+    listed = settings.get("phases")
+    phases = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    for phase in phases:
+        phase |= {key: local_or_remote(phase[key]) for key in ("data", "eval") if key in phase}
+        phase |= {"reward": metrics([phase["reward"]])[0]} if "reward" in phase else {}
+    for train in filter(lambda each: isinstance(each, dict), (settings.get("train"), *phases)):
         for other, ours in OTHER_NAMES.items():
             if other in train and ours not in train:
                 train[ours] = train.pop(other)
@@ -232,7 +259,7 @@ def _missing(settings: dict[str, Any]) -> list[str]:
         return []
     data = settings.get("data", {})
     missing = [] if "model" in settings else ["model is missing: name a hub id or a folder, or set adapter"]
-    if not isinstance(data, dict) or data.get("train"):
+    if not isinstance(data, dict) or data.get("train") or settings.get("phases"):
         return missing
     # A model alone is exported as it is, unless the other settings show that a training was meant.
     train = settings.get("train")
@@ -243,6 +270,8 @@ def _missing(settings: dict[str, Any]) -> list[str]:
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
+    if problem["loc"][0] == "phases" and len(problem["loc"]) > 1:
+        return _explain_phase(problem)
     path = [str(part) for part in problem["loc"] if isinstance(part, str)]
     if problem["type"] == "extra_forbidden":
         return f"{'.'.join(path)} is not a setting. {ADVICE.get(path[-1]) or _suggestion(path)}"
@@ -255,6 +284,24 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"{key} is a section: it holds settings such as {_nearest([*path, ''])}, not {problem['input']!r:.80}"
     if key == "gate.metric":
         return f"{key} is {problem['input']!r:.80}, but should be one of {', '.join(METRICS)}, or FILE.py:FUNCTION"
+    return f"{key} is {problem['input']!r:.80}, but {problem['msg'].replace('Input should', 'should')}"
+
+
+def _explain_phase(problem: Mapping[str, Any]) -> str:
+    key, leaf = ".".join(map(str, problem["loc"][:3])), str(problem["loc"][-1])
+    if problem["type"] == "extra_forbidden":
+        ours = {"num_generations": ["generations"], "max_completion_length": ["max_tokens"], "reward_funcs": ["reward"]}
+        near = ours.get(leaf) or difflib.get_close_matches(leaf, Phase.model_fields, 1, LEAST_LIKENESS)
+        fixed = "It holds for the whole adapter, so it goes under train." if leaf in TrainSettings.model_fields else ""
+        return (
+            f"{key} is not a setting. {fixed or (f'Did you mean {near[0]}?' if near else 'docs/phases.md lists them.')}"
+        )
+    if problem["type"] == "missing":
+        return f"{key} is missing"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}"
+    if problem["type"] == "model_type":
+        return f"{key} holds settings such as method and data, not {problem['input']!r:.80}"
     return f"{key} is {problem['input']!r:.80}, but {problem['msg'].replace('Input should', 'should')}"
 
 

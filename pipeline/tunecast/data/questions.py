@@ -59,6 +59,9 @@ class Questions(Shapes):
         answer = next(answer for question, answer in PAIRS if question == column)
         return super().read(_with(row, answer, UNANSWERED))
 
+    def _refuse_judged(self, row: dict[str, Any]) -> None:
+        pass
+
     def _mapped(self, names: Iterable[str]) -> bool:
         return bool(self._prompt and not self._prompt.missing(names))
 

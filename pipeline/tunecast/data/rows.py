@@ -71,7 +71,7 @@ class Walk:
                     shaped = read(cells)
                     if not self.album and pictures.listed(cells):
                         self._remark(UNSEEN, f"{source.label} line {line}")
-                    encoded = encode(self.chat, shaped, self.max_length) if kept < most else unencoded(shaped)
+                    encoded = self._encode(shaped) if kept < most else unencoded(shaped)
                 except BadRow as error:
                     reason = f"{source.label} line {line}: {error}"
                     first_drop = first_drop or reason
@@ -100,6 +100,9 @@ class Walk:
             raise InputError(
                 f"None of the {count:,} rows can be used. {first_drop}" if count else f"{names} has no rows."
             )
+
+    def _encode(self, shaped: Conversation | str) -> Encoded:
+        return encode(self.chat, shaped, self.max_length)
 
     def _remark(self, what: str, where: str) -> None:
         self._remarks[what] += 1

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tunecast.config.schema import DataSettings
+from tunecast.config.sections import DataSettings
 from tunecast.data.columns import BadRow, Pattern, as_text, cell, plain
 from tunecast.data.readers.json_rows import too_nested
 from tunecast.errors import InputError
@@ -16,8 +16,9 @@ MAX_TURNS = 500
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PAIRS = (
     ("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"),
-    ("question", "answer"), ("question", "response"), ("input", "output"),
+    ("question", "answer"), ("question", "response"), ("input", "output"), ("prompt", "answer"),
 )  # fmt: skip
+SIDES, MARKS = ("chosen", "rejected"), ("label", "kto tag")
 BESIDE_TEXT = {"text", "id", "meta", "metadata", "source", "url", "title", "timestamp", "date", ""}
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -78,6 +79,8 @@ class Shapes:
         for pattern in (*self.patterns.values(), *filter(None, [self.image])):
             if missing := pattern.missing(names):
                 return InputError(f"{pattern.setting} uses {{{missing[0]}}}, but {file} has no such column.\n{columns}")
+        if set(map(plain, names)) >= set(SIDES):
+            return InputError(f"{file}: {_for_a_phase('it holds chosen and rejected answers', 'dpo')}")
         first, last = (names or ["question"])[0][:40], (names or ["answer"])[-1][:40]
         return InputError(
             f"{file} is in no known chat format. {columns}\n"
@@ -95,6 +98,7 @@ class Shapes:
         if self.patterns:
             asked, answered = self.patterns["prompt"].fill(row), self.patterns["response"].fill(row)
             return self._finish([_turn("user", asked), _turn("assistant", answered)], None, None)
+        self._refuse_judged(row)
         given = {plain(name) for name, value in row.items() if value not in (None, "")}
         named = set(map(plain, row))
         if column := next((name for name in CHAT_COLUMNS if name in given), None):
@@ -107,6 +111,13 @@ class Shapes:
             raise BadRow(f"it has no messages, prompt and answer, or text; its fields are {', '.join(row)[:200]}")
         system = cell(row, "system") or cell(row, "system prompt")
         return self._finish(turns, system, cell(row, "tools") or cell(row, "functions"))
+
+    def _refuse_judged(self, row: dict[str, Any]) -> None:
+        if all(cell(row, side) for side in SIDES):
+            raise InputError(_for_a_phase("it holds chosen and rejected answers", "dpo"))
+        marks = {as_text(cell(row, name)).strip().lower() for name in MARKS}
+        if "false" in marks or ("0" in marks and cell(row, "completion")):
+            raise InputError(_for_a_phase("it holds answers that are marked as bad", "kto"))
 
     def _finish(self, turns: list[Any], system: Any, tools: Any) -> Conversation:
         if len(turns) > MAX_TURNS:
@@ -122,6 +133,13 @@ class Shapes:
             raise BadRow("it starts with an answer, so there is no prompt")
         _link_calls(messages)
         return Conversation(messages, read_tools(tools) if tools else [])
+
+
+def _for_a_phase(found: str, method: str) -> str:
+    return (
+        f"{found}, which plain training cannot learn from. Name the file in a phase instead:\n"
+        f"  phases:\n    - method: {method}\n      data: FILE"
+    )
 
 
 def read_tools(tools: Any) -> list[Message]:

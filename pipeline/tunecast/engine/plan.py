@@ -19,14 +19,14 @@ class Plan(Run):
     def work(self, reason: str, action: Callable[[], object]) -> None:
         self.note(StageResult(name=self.step.name, status="pending", reason=reason))
 
-    def _obtain(self, stage: Stage[Any], name: str, quant: str | None, need_files: bool) -> Any:
+    def _obtain(self, stage: Stage[Any], step: StageResult, need_files: bool) -> Any:
         if f"#{UNKNOWN}" in stage.inputs.values():
             raise NotYet("a download")
-        found, reason = self._lookup(stage, name, need_files)
+        found, reason = self._lookup(stage, step.name, need_files)
         if found:
-            self.note(StageResult(name=name, quant=quant, status="cached", path=found.path))
+            self.note(step.model_copy(update={"status": "cached", "reason": "", "path": found.path}))
             return stage.read(found)
-        self.note(StageResult(name=name, quant=quant, status="pending", reason=reason))
+        self.note(step.model_copy(update={"reason": reason}))
         for part in contents(stage):
             if part.origin in self.used and self.used[part.origin][0].scratch:
                 self._obtain(*self.used[part.origin], need_files=True)
@@ -36,7 +36,7 @@ class Plan(Run):
         same = all(change.startswith("library.") for change in changes) and not stage.trains
         if earlier and same and (stage.scratch or not self.store.damage(earlier)):
             return stage.read(earlier)
-        return Pending(name, quant)
+        return Pending(step.name, step.quant)
 
     def _warn(self, stage: Stage[Any], made: Any) -> None:
         if not isinstance(made, Pending):

@@ -36,6 +36,7 @@ class Pending:
 
     _step: str
     quant: str | None
+    phase: None = None
 
     def __getattr__(self, name: str) -> Any:
         raise NotYet(self._step)
@@ -75,7 +76,7 @@ class Run:
         self.step = StageResult(name="", status="pending")
         self.error: TunecastError | OSError | None = None
         self.finished = False
-        self.used: dict[str, tuple[Stage[Any], str, str | None]] = {}
+        self.used: dict[str, tuple[Stage[Any], StageResult]] = {}
         self.adopted: list[str] = []
         self._order: list[str] = []
         self._beyond: list[str] = []
@@ -107,20 +108,22 @@ class Run:
 
     def obtain(self, stage: Stage[F], name: str | None = None) -> Made[F]:
         """It is reported as part of the step at hand, unless `name` says otherwise."""
-        self.used[stage.id] = stage, name or self.step.name, None if name else self.step.quant
+        self.used[stage.id] = stage, StageResult(name=name, status="pending") if name else self.step
         made = self._obtain(*self.used[stage.id], need_files=not stage.scratch)
         self._warn(stage, made)
         return made
 
     def adopt(self, kind: type[Stage[F]], artifact_id: str) -> Made[F]:
         """Use an artifact that a run record names, in place of a stage."""
-        found, name = self.store.find(artifact_id), self.step.name
+        found, name = self.store.find(artifact_id), self.step.label
         if found is None or (damage := self.store.damage(found)):
             raise StageError(
                 f"The recorded {name} artifact {artifact_id} is damaged: {damage if found else 'it is gone'}."
             )
         self.request.wrap(name, lambda: True)
-        self.note(StageResult(name=name, status="cached", reason="from the run record", path=found.path))
+        self.note(
+            self.step.model_copy(update={"status": "cached", "reason": "from the run record", "path": found.path})
+        )
         self.adopted.append(artifact_id)
         return kind.read(found)
 
@@ -158,7 +161,7 @@ class Run:
                 if known.status == "cached" or entry.status == "failed":
                     known.status, known.reason = entry.status, entry.reason
                 return
-        self.result.stages += [entry] * bool(entry.name)
+        self.result.stages += [entry.model_copy()] * bool(entry.name)
 
     def close(self) -> None:
         worker, self._worker = self._worker, None
@@ -198,8 +201,8 @@ class Run:
         for warning in made.facts.warnings:
             (self.tell if stage.id in self._fresh else self.result.warn)(warning)
 
-    def _obtain(self, stage: Stage[Any], name: str, quant: str | None, need_files: bool) -> Made[Any]:
-        entry = StageResult(name=name, quant=quant, status="failed")
+    def _obtain(self, stage: Stage[Any], step: StageResult, need_files: bool) -> Made[Any]:
+        name, entry = step.name, step.model_copy(update={"status": "failed", "reason": "", "seconds": 0})
         made: list[Artifact] = []
 
         def work() -> bool:

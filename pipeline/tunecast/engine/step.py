@@ -27,7 +27,8 @@ def step(
 ) -> Callable[[Step[P, R]], Step[P, R]]:
     """`name` is what reports, Prefect, `until` and `redo` call it. A step with no name is not reported.
 
-    A step `per_file` takes the file first, and is reported with that file's type. Where `when` says that a step does
+    A step `per_file` takes the file first, and is reported with that file's type. One that takes a phase first
+    is reported with its number. Where `when` says that a step does
     not apply, it gives that file back, and any other step gives None. One that `trails` is taken whenever the step
     before it is, whatever `until` says.
     """
@@ -35,8 +36,10 @@ def step(
     def decorate(function: Step[P, R]) -> Step[P, R]:
         @functools.wraps(function)
         def take(run: Run, /, *values: Any, **named: Any) -> Any:
-            quant = getattr(values[0], "quant", None) if values else None
-            entry = StageResult(name=name, quant=quant if per_file else None, status="pending", reason="not reached")
+            quant, phase = (getattr(values[0], key, None) if values else None for key in ("quant", "phase"))
+            entry = StageResult(
+                name=name, quant=quant if per_file else None, phase=phase, status="pending", reason="not reached"
+            )
             run.enter(entry, trails)
             if not when(run.config):
                 return values[0] if per_file else None

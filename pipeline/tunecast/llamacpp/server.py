@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tunecast import processes
-from tunecast.errors import CheckError, StageError
+from tunecast.errors import CheckError, StageError, TunecastError
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.eyes import MARKER, Eyes
 from tunecast.llamacpp.header import Header, Tensor
@@ -27,6 +27,7 @@ MOST_SLOTS = 64
 CACHE_TOKENS = 8192
 """The size of the key-value cache, shared out among slots, so that memory does not depend on the rows."""
 _NO_MEMORY = re.compile(r"out of memory|(failed|unable) to allocate|bad_alloc", re.IGNORECASE)
+_RECURRENT = re.compile(r"\.(ssm|shortconv|wkv)\.")
 _MARKER = re.compile(r"^\W?[<\[〈].+[>\]〉\[]$")
 
 
@@ -38,6 +39,7 @@ class Server:
     def __init__(self, port: int, key: str, slots: int) -> None:
         self.port, self.key, self.slots = port, key, slots
         self.eyes: Eyes | None = None
+        self.reuses_prompts = True
         self.resizes = False
         """Whether images are left for llama.cpp to resize."""
         self._forceable: dict[int, bool] = {}
@@ -89,6 +91,7 @@ class Server:
             "samplers": ["top_k"],
             "top_k": 1,
             "return_tokens": True,
+            "cache_prompt": self.reuses_prompts,
         }
         try:
             return dict(self.ask("/completion", request | options))
@@ -153,6 +156,9 @@ def serve(
     command += ["--jinja", "--no-webui", "--no-warmup", "--offline", "--cache-ram", 0, *options]
     command += eyes.options if eyes else []
     server.eyes = eyes
+    # llama.cpp 9222 aborts when it is asked again what a recurrent layer has just read, as it cannot take a token back.
+    with contextlib.suppress(TunecastError):
+        server.reuses_prompts = not any(map(_RECURRENT.search, headers.read(model).fields))
     # Fitting leaves on the CPU the layers that a GPU has no room for.
     command += ["--fit", "on" if runtime.uses_gpu() else "off"]
     # With one cache for all slots, their tokens go through the weights together, which is what reaches BLAS.

@@ -4,7 +4,7 @@ import platform
 from pathlib import Path
 
 from tunecast import progress
-from tunecast.config.schema import LlamaCppSettings
+from tunecast.config.sections import LlamaCppSettings
 from tunecast.errors import StageError
 from tunecast.llamacpp import native, toolchain
 from tunecast.llamacpp.toolchain import Runtime

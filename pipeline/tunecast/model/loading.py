@@ -235,14 +235,16 @@ def load_by_layer(base: Base, rows: int) -> Any:
     return model
 
 
-def with_adapter(model: Any, folder: Path) -> Any:
+def with_adapter(model: Any, folder: Path, trainable: bool = False) -> Any:
     import peft
 
     with warnings.catch_warnings(), tempfile.TemporaryDirectory(prefix="tunecast-") as scratch:
         warnings.filterwarnings("error", "Found missing adapter keys")
         folder = adapter_names.fitted(folder, model, Path(scratch))
         try:
-            return peft.PeftModel.from_pretrained(model, str(folder), torch_device=str(model.device)).eval()
+            return peft.PeftModel.from_pretrained(
+                model, str(folder), is_trainable=trainable, torch_device=str(model.device)
+            ).eval()
         except (UserWarning, RuntimeError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise

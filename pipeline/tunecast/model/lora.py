@@ -9,7 +9,7 @@ from typing import Any
 import peft
 import torch
 
-from tunecast.config.schema import Recipe
+from tunecast.config.sections import Recipe
 from tunecast.errors import InputError
 from tunecast.model import loading, seeing
 
@@ -36,7 +36,15 @@ def attach(model: Any, recipe: Recipe, new_tokens: Mapping[int, Sequence[int]], 
     if starts and any(names[embedding].endswith(name) for name in recipe.target_modules):
         raise InputError("New tokens cannot be trained under a LoRA embedding. Move it to train.modules_to_save.")
     by_row = {name: sorted(starts) for name in tables if starts and not any(map(name.endswith, listed))}
-    adapted = with_lora(model, recipe, by_row or None)
+    return _precise(with_lora(model, recipe, by_row or None))
+
+
+def resume(model: Any, adapter: Path) -> Any:
+    """Goes on from an adapter, whatever its shape."""
+    return _precise(loading.with_adapter(model, adapter, trainable=True))
+
+
+def _precise(adapted: Any) -> Any:
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()

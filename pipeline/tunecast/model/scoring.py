@@ -38,8 +38,15 @@ def log_probabilities(model: Any, rows: Sequence[Tokens]) -> Iterator[torch.Tens
 
 
 @torch.no_grad()
-def greedy(model: Any, prompts: Sequence[list[int]], limits: Sequence[int], stops: Sequence[int]) -> list[list[int]]:
-    """Each answer ends with its stop token, unless it reached its limit first."""
+def greedy(
+    model: Any,
+    prompts: Sequence[list[int]],
+    limits: Sequence[int],
+    stops: Sequence[int],
+    temperature: float | None = None,
+) -> list[list[int]]:
+    """Each answer ends with its stop token, unless it reached its limit first. A `temperature` samples instead."""
+    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
     model.generation_config = transformers.GenerationConfig()
     answers = []
     sees = hasattr(model, "sight")
@@ -53,7 +60,7 @@ def greedy(model: Any, prompts: Sequence[list[int]], limits: Sequence[int], stop
         written = model.generate(
             **(seeing.inputs(model, *prompts[part]) if sees else inputs),
             max_new_tokens=max(limits[part]),
-            do_sample=False,
+            **sampling,
             use_cache=True,
             eos_token_id=list(stops),
             pad_token_id=stops[0],

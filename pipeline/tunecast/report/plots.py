@@ -53,13 +53,16 @@ def _thinned(points: Sequence[Point]) -> list[Point]:
     return [(group[-1][0], sum(y for _, y in group) / len(group)) for group in groups]
 
 
-def curves(series: Mapping[str, Sequence[Point]]) -> Markup:
+def curves(series: Mapping[str, Sequence[Point]], measure: str = "loss") -> Markup:
     drawn = {name: _thinned(points) for name, points in series.items() if points}
     if not drawn:
         return Markup()
     every = [point for points in drawn.values() for point in points]
     parts, place = _frame(
-        _ticks(0, max(x for x, _ in every)), _ticks(0, max(y for _, y in every)), ("step", "loss"), False
+        _ticks(0, max(x for x, _ in every)),
+        _ticks(min(0, *(y for _, y in every)), max(y for _, y in every)),
+        ("step", measure),
+        False,
     )
     for index, (name, points) in enumerate(drawn.items()):
         line = " ".join(f"{x:.1f},{y:.1f}" for x, y in map(place, points))
@@ -67,7 +70,7 @@ def curves(series: Mapping[str, Sequence[Point]]) -> Markup:
         for x, y in map(place, points if len(points) <= 12 else ()):
             parts.append(Markup('<circle class="c{}" cx="{:.1f}" cy="{:.1f}" r="3"/>').format(index % 4, x, y))
         parts.append(_TEXT.format(WIDTH - RIGHT - 4, TOP + 14 + 15 * index, "end", f"c{index % 4}", name))
-    return _svg(parts, "Loss by training step")
+    return _svg(parts, f"{measure.capitalize()} by training step")
 
 
 def size_against_quality(points: Sequence[tuple[str, float, float, bool]]) -> Markup:

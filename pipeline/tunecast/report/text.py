@@ -157,9 +157,12 @@ def preview(result: Rows) -> str:
         text = sample.text
         for start, end in reversed(sample.spans):
             text = f"{text[:start]}⟦{text[start:end]}⟧{text[end:]}"
-        parts.append(
-            f"── {sample.file} line {sample.row}, {len(sample.ids)} tokens{', held out' * sample.held_out}\n{text}"
-        )
+        if sample.judged == "rejected":
+            parts[-1] += f"\n── rejected in its place:\n⟦{sample.trained[-1]}⟧"
+            continue
+        notes = [f"phase {sample.phase}"] * bool(sample.phase) + [f"{len(sample.ids)} tokens"]
+        notes += ["held out"] * sample.held_out + [sample.judged or ""] * bool(sample.judged)
+        parts.append(f"── {sample.file} line {sample.row}, {', '.join(notes)}\n{text}")
     bars = histogram(result.lengths)
     most = max(count for _, count in bars)
     drawn = [[label, f"{count:,}", "█" * -(-40 * count // most)] for label, count in bars]

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from tunecast import progress
-from tunecast.outcome import Comparison, FileResult, Outcome, Statement
+from tunecast.outcome import Comparison, FileResult, Outcome, PhaseResult, Statement
 
 SHARES = {"exact_match": "exact match", "json": "valid JSON", "json_fields": "JSON fields", "tool_call": "tool calls"}
+SHARES |= {"preferred": "preference accuracy"}
 NAMES = SHARES | {"chrf": "chrF", "loss": "loss"}
 BAD = ("hurt", "degraded", "unsound")
 OPEN = ("unclear", "unmeasured", "close")
@@ -79,6 +80,23 @@ def on_tuning(result: Outcome, why_not: str, overfit: tuple[int, float, float] |
     return Statement(about="tuning", word=result.tuning, text=text, advice=advice)
 
 
+def on_phase(phase: PhaseResult) -> Statement:
+    named = f"hase {phase.phase} ({phase.method})"
+    figures = "; ".join(stated(each, "before it") for each in phase.comparisons)
+    texts = {
+        "unmeasured": f"Whether p{named} helped is unmeasured: it has too few held-out rows.",
+        "unclear": f"It is unclear whether p{named} helped: {figures}.",
+    }
+    advice = _settle(phase.comparisons[:1]) if phase.tuning == "unclear" else []
+    advice += ["Lower its learning_rate, or take it out. What came before it is kept."] * (phase.tuning == "hurt")
+    text = texts.get(phase.tuning, f"P{named} {phase.tuning}: {figures}.")
+    return Statement(about=f"phase {phase.phase}", word=phase.tuning, text=text, advice=advice)
+
+
+def phase_in_file(quant: str, means: dict[str, float]) -> str:
+    return f"In {quant}: {'; '.join(f'{name(metric)} {value(metric, mean)}' for metric, mean in means.items())}."
+
+
 def on_original_weights(comparisons: Sequence[Comparison]) -> list[str]:
     """A task metric decides, and loss where the task metrics tie."""
     moved = [each for each in _task(comparisons) if each.after != each.before]
@@ -128,7 +146,10 @@ def statements(result: Outcome) -> list[Statement]:
         if failed:
             text = f"The export is not sound: {failed} of {count} checks failed."
         more = [f"{len(result.not_run)} more could not run."] * bool(result.not_run)
-        found.insert(1, Statement(about="export", word="unsound" if failed else "sound", text=text, advice=more))
+        found.insert(
+            1 + len(result.phases),
+            Statement(about="export", word="unsound" if failed else "sound", text=text, advice=more),
+        )
     return sorted(found, key=lambda each: each.word not in BAD)
 
 

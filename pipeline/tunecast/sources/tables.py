@@ -15,7 +15,7 @@ from blake3 import blake3
 
 from tunecast import progress
 from tunecast.config.load import DATA_SUFFIX
-from tunecast.config.schema import Source
+from tunecast.config.sections import Source
 from tunecast.errors import InputError, StageError
 from tunecast.sources.models import hub_error
 from tunecast.store import files, output

@@ -11,13 +11,14 @@ from tunecast.sources import tables
 from tunecast.stages import gate
 from tunecast.stages.lora.factors import NOT_PLAIN
 from tunecast.stages.original import named_metrics
+from tunecast.stages.phase.objective import reward_of
 from tunecast.tokenizer.template_edits import read_template
 
 
 @step()
 def refuse_conflicts(run: Run) -> None:
     config = run.config
-    settings, rows = config.export, config.data.train or config.data.eval
+    settings, rows = config.export, config.has_rows
     needing = [quant for quant in settings.quants if quant != AUTO and QUANTS[quant].needs_imatrix]
     if (needing or settings.imatrix) and not rows:
         asked, setting = (needing or ["export.imatrix"])[0], "data.eval" if config.whole else "data.train"
@@ -29,21 +30,24 @@ def refuse_conflicts(run: Run) -> None:
         raise InputError(f"{asked} is for an adapter, and a whole model has none. Set adapter, or data.train.")
     if config.whole and "helped" in config.verify.require:
         raise InputError("verify.require asks for helped, but a whole model has no original to be compared with.")
+    if config.phases and (config.train.fsdp or config.train.nodes > 1):
+        raise InputError("Phases run on one machine, without train.fsdp. Train first, and add the phases afterwards.")
     grown = config.tokenizer.add_tokens or config.tokenizer.add_special_tokens
     experts = "experts" in config.train.target_modules
     if settings.lora and (grown or config.train.use_dora or config.train.modules_to_save or experts):
         raise InputError(f"{NOT_PLAIN}. Set export.lora=false.")
     if blocker := next((path for path in (config.output, *config.output.parents) if path.is_file()), None):
         raise InputError(f"output is {config.output}, but {blocker} is a file. Name a folder.")
-    named = [source for source in (*config.data.train, *config.data.eval) if Path(source.path).is_absolute()]
+    sources = [*config.data.train, *config.data.eval, *(each for phase in config.phases for each in phase.data)]
+    named = [source for source in sources if Path(source.path).is_absolute()]
     in_the_way = {config.output / name for name in ("README.md", "report.json")}
     for source in named if any(map(Path.exists, in_the_way)) else ():
         with contextlib.suppress(tables.MissingData):
             if clash := in_the_way & {each.file.path for each in tables.resolve([source], "train", run.store, False)}:
                 raise InputError(f"{min(clash)} is read as data, and publishing would replace it. Set another output.")
     read_template(settings.chat_template, "export.chat_template")
-    for metric in named_metrics(config):
-        if metric.script:
+    for metric in (*named_metrics(config), *map(reward_of, config.phases)):
+        if metric and metric.script:
             metric.load()
     if config.gate:
         gate.metric(config)

@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from tunecast.config.schema import Config
+from tunecast.config.sections import Source
 from tunecast.engine.run import Run
 from tunecast.errors import InputError
 from tunecast.store import records
+from tunecast.store.artifacts import Artifact
 from tunecast.store.content import describe
 from tunecast.store.hashing import digest
 from tunecast.tokenizer.template_edits import read_template
@@ -17,13 +19,15 @@ def stored_config(config: Config) -> dict[str, Any]:
     from tunecast.sources.download import public
 
     stored = config.model_dump(mode="json", exclude_unset=True)
-    for source in (source for key in ("train", "eval") for source in stored.get("data", {}).get(key, ())):
-        source["path"] = public(source["path"])
+    for holder in (stored.get("data", {}), *stored.get("phases", ())):
+        for source in (source for key in ("train", "data", "eval") for source in holder.get(key, ())):
+            source["path"] = public(source["path"])
     return stored
 
 
 def dataset_place(stored: dict[str, Any]) -> str:
-    return ", ".join(source["path"] for source in stored.get("data", {}).get("train", ()))
+    first = stored.get("data", {}).get("train") or (stored.get("phases") or [{"data": ()}])[0]["data"]
+    return ", ".join(source["path"] for source in first)
 
 
 def settings(config: Config) -> str:
@@ -36,6 +40,58 @@ def settings(config: Config) -> str:
     template = read_template(config.tokenizer.chat_template, "tokenizer.chat_template")
     tokenizer = config.tokenizer.model_copy(update={"chat_template": template})
     return digest([sources, columns, config.train.max_length, describe(config.train.recipe()), describe(tokenizer)])
+
+
+def trained_before(run: Run, dataset: list[str]) -> bool:
+    ours = settings(run.config), dataset, run.config.model
+    return any((each.settings, each.dataset, each.config.get("model")) == ours for each in records.runs(run.store))
+
+
+def _phase_settings(config: Config, count: int) -> str:
+    def names(sources: list[Source]) -> list[Any]:
+        return [[Path(each.path.partition("?")[0]).name, each.config, each.split, each.sheet] for each in sources]
+
+    phases = [
+        [names(each.data), describe(each.model_copy(update={"data": [], "eval": [], "reward": None}))]
+        for each in config.phases[:count]
+    ]
+    return digest([settings(config), Path(config.adapter or "").name, phases])
+
+
+def find_phase(run: Run, number: int, dataset: list[str] | None) -> records.RunRecord | None:
+    """The newest run with these settings up to that phase, and with its dataset's bytes if they are known."""
+    if run.request.adapter_id:
+        return find(run, [])
+    found = [each for each in records.runs(run.store) if each.settings == _phase_settings(run.config, number)]
+    found = [each for each in found if dataset in (None, each.dataset)]
+    return next(
+        (each for each in found if each.name == run.config.name), None if not dataset else next(iter(found), None)
+    )
+
+
+def after_phase(
+    run: Run,
+    number: int,
+    before: records.RunRecord | None,
+    dataset: list[str],
+    tokenizer: Artifact,
+    rows: Artifact,
+    made: Artifact,
+) -> records.RunRecord:
+    """Saves a record of the job as far as this phase, which names the artifacts of all before it too."""
+    earlier = {role: each for role, each in (before.artifacts if before else {}).items() if role != "adapter"}
+    earlier |= {"first": before.artifacts["adapter"]} if before and number == 1 else {}
+    roles = {"tokenizer": tokenizer, "adapter": made, f"rows {number}": rows, f"phase {number}": made}
+    stored = stored_config(run.config)
+    record = records.RunRecord(
+        name=run.config.name,
+        config=stored | {"phases": stored["phases"][:number]},
+        settings=_phase_settings(run.config, number),
+        dataset=dataset,
+        artifacts=earlier | {role: each.manifest.id for role, each in roles.items()},
+    )
+    records.save_run(run.store, record)
+    return record
 
 
 def find(run: Run, dataset: list[str]) -> records.RunRecord | None:

@@ -50,6 +50,13 @@ class Tuned:
     embedding_rows: int
     made: Made[Facts] | None = None
     record: RunRecord | None = None
+    before: "Tuned | None" = None
+    """The model as its last phase found it."""
+
+    @property
+    def first(self) -> "Tuned":
+        """The model after its first training."""
+        return self.before.first if self.before and self.before.made else self
 
     @property
     def adapter(self) -> Content | None:

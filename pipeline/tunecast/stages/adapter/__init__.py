@@ -51,10 +51,15 @@ def adopt(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
     stored.update(model=source.model.name, revision=source.model.revision, tokenizer={})
     stored.update(train={"base": source.form, "double_quant": source.double_quant})
     stored.update(data={"system": run.config.data.system})
-    stored.pop("gate", None)
+    stored = {key: value for key, value in stored.items() if key not in ("gate", "phases")}
     made = {"adapter": adapter.manifest.id, "tokenizer": tokenizer.manifest.id}
     record = records.RunRecord(name=run.config.name, config=stored, settings="", dataset=[], artifacts=made)
     records.save_run(run.store, record)
+    if run.config.data.train:
+        run.tell(
+            "Nothing is trained on data.train: with `adapter`, its rows only serve the checks. To go on training the "
+            "adapter, name them in a phase, as in 'phases=[{method: sft, data: FILE}]'."
+        )
     if not data:
         run.result.warn(
             "No sample rows were given, so the prompt format that the adapter was trained on is unverified."

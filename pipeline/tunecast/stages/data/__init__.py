@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from tunecast.config.schema import MAX_SAMPLES
+from tunecast.config.sections import MAX_SAMPLES
 from tunecast.data import packed, pictures
 from tunecast.data.rows import Row, Walk
 from tunecast.data.shapes import Columns, Shapes
@@ -46,6 +46,8 @@ class DataFacts(Facts):
     longest: int
     stops: list[int]
     images: bool = False
+    answers: bool = True
+    """Whether its rows' answers are the ones to write, which those of preferences and rewards are not."""
 
 
 Data = Made[DataFacts]
@@ -54,7 +56,7 @@ Data = Made[DataFacts]
 @step("data", when=lambda config: config.data.train or config.data.eval)
 def prepare_data(run: Run, source: Source, tokenizer: Tokenizer) -> Data | None:
     """None for an adapter that comes with no rows."""
-    if record := source.recorded:
+    if (record := source.recorded) and "data" in record.artifacts:
         place, day = recorded.dataset_place(record.config), record.created[:10]
         run.tell(f"The dataset is not here, so the rows that {record.name} read from {place} on {day} are used.")
         return run.adopt(PrepareData, record.artifacts["data"])
@@ -62,8 +64,8 @@ def prepare_data(run: Run, source: Source, tokenizer: Tokenizer) -> Data | None:
     if source.sees or settings.image:
         here = [each for each in (*source.train, *source.eval) if each.file.digest != UNKNOWN]
         images = pictures.survey(here, Shapes(columns))
-    if images and (run.config.gate or run.config.export.lora):
-        raise InputError("Neither a gate nor export.lora takes images. Take them out of the config.")
+    if images and (run.config.gate or run.config.export.lora or run.config.phases):
+        raise InputError("A gate, export.lora and phases take no images. Take them out of the config.")
     return run.obtain(
         PrepareData(
             tokenizer=tokenizer.part("tokenizer"),

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from tunecast.checks import exam as exams
 from tunecast.checks import paired, readings, scores
@@ -41,7 +42,8 @@ def _assess(run: Run, checked: Checked, judged: Judged) -> Checked:
     found = judge(run, exam, judged.original.metrics, {"trained": judged.trained, "file": rows}).facts
 
     file = next(each for each in result.files if each.quant == checked.quant)
-    file.metrics, file.general_kl, file.comparisons = found.means["file"], sheet.general_kl, found.comparisons
+    file.metrics, file.general_kl = found.means["file"], sheet.general_kl
+    file.comparisons = [*checked.beside, *found.comparisons]
     show(result, file.quant, sheet)
     if judged.on_original and (merged := result.models.get("merged")):
         merged.metrics, merged.general_kl = judged.on_original.metrics, judged.on_original.general_kl
@@ -80,7 +82,9 @@ def conclude(run: Run, checked: Sequence[Checked]) -> None:
             )
     require_helped(run)
     enough = ("same",) if "same" in required else ("same", "close") if "close" in required else None
-    if short := [each for each in result.verdict[1:] if enough and each.word not in enough]:
+    if short := [
+        each for each in result.verdict if enough and each.word in get_args(Fidelity) and each.word not in enough
+    ]:
         asked = "same" if "same" in required else "close"
         refuse(run, asked, "\n".join(each.text for each in short))
 

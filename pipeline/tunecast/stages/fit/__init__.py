@@ -123,7 +123,7 @@ class Fit(Stage[FitFacts]):
     lesson: Content
     trust_remote_code: bool = unkeyed()
     device: str = unkeyed()
-    scratch: Path = unkeyed()
+    drafts: Path = unkeyed()
 
     def run(self, out: Path, log: Path) -> FitFacts:
         import torch
@@ -133,7 +133,7 @@ class Fit(Stage[FitFacts]):
         from tunecast.stages.fit.student import Draft, Student, Unfittable
 
         hardware.reuse_freed_memory()
-        if not (work := self.scratch / self.id).exists():
+        if not (work := self.drafts / self.id).exists():
             with files.building(work) as fresh:
                 shutil.copyfile(self.plain.path, fresh / MODEL)
         device, facts = hardware.choose_device("cpu" if self.device == "cpu" else "auto"), FitFacts()

@@ -16,8 +16,10 @@ TRAINING, TEACHING, MEASURING, DISTILLING, TRYING = 4, 2, 4, 6, 4
 def why_not(run: Run, quant: str, tuned: Tuned, data: Data | None) -> str | None:
     if not COVERED.fullmatch(quant):
         return "only the K-quants, Q4_0 to Q5_1 and the IQ4 types can be"
-    if not (data and run.config.data.train):
+    if not (data and (run.config.data.train or (run.config.phases and not run.config.data.eval))):
         return "there are no training rows here"
+    if not (data.path / "train" / "ids.bin").stat().st_size:
+        return "its rows have no answers"
     if data.facts.images:
         return "its rows hold images"
     if not data.facts.held_out:
@@ -29,7 +31,8 @@ def why_not(run: Run, quant: str, tuned: Tuned, data: Data | None) -> str | None
     samples, trial = Packed(data.path / "train"), sum(len(row.ids) for row in syllabus.trial)
     work = (TEACHING + DISTILLING) * syllabus.tokens + MEASURING * min(MOMENT_TOKENS, syllabus.tokens)
     work += (TEACHING + TRYING) * trial
-    steps = run.result.loss[-1][0] if run.result.loss else 0
+    curves = [run.result.loss] * bool(run.config.data.train) + [each.curve for each in run.result.phases]
+    steps = sum(curve[-1][0] for curve in curves if curve)
     training = (
         TRAINING * steps * min(run.config.train.recipe().batch_size, len(samples)) * samples.tokens / len(samples)
     )

@@ -24,7 +24,7 @@ CHUNKS = 32
 
 def wants_imatrix(config: Config, quant: str) -> bool:
     if quant == AUTO:
-        return bool(config.data.train or config.data.eval)
+        return config.has_rows
     return QUANTS[quant].needs_imatrix or (config.export.imatrix and QUANTS[quant].bits < 8)
 
 

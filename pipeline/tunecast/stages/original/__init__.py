@@ -81,7 +81,7 @@ def score_original(run: Run, tuned: Tuned, data: Data | None, reference: Recorde
 
 
 def _set_exam(run: Run, tuned: Tuned, data: Data | None, reference: Recorded) -> tuple[Exam, tuple[Metric, ...]]:
-    held_out = data.part("held_out.jsonl") if data and data.facts.held_out else None
+    held_out = data.part("held_out.jsonl") if data and data.facts.held_out and data.facts.answers else None
     examples = read_examples(held_out.path, ROWS_TO_CHOOSE_BY) if held_out else []
     suited = [] if run.config.metrics else [Metric(name) for name in metrics.suited_to(examples)]
     chosen = tuple(dict.fromkeys([*suited, *named_metrics(run.config)]))

@@ -7,7 +7,9 @@ from typing import Any
 
 import yaml
 
-from tunecast.config.schema import Config, Machine
+from tunecast.config.phases import DEFAULTS
+from tunecast.config.schema import Config
+from tunecast.config.sections import Machine
 from tunecast.engine.run import Run
 from tunecast.sources.download import public
 from tunecast.stages.data import Data
@@ -45,14 +47,20 @@ def _training(run: Run, tuned: Tuned, data: Data | None) -> dict[str, str]:
         else "16 bits",
         "Merged onto": "the original weights" if "merged" in run.result.models else "the weights that training saw",
     }
-    if config.adapter or not data:
-        return found | {"Trained": "elsewhere"}
+    phases = {
+        f"Phase {told.phase}": f"{told.method} on {', '.join(_placeless(each.path) for each in phase.data)}, "
+        f"{told.curve[-1][0]:,} steps at a rate of {phase.over(config.train).learning_rate:g}"
+        for phase, told in zip(config.phases, run.result.phases, strict=True)
+    }
+    if config.adapter or not (data and config.data.train):
+        return found | ({"Trained": "elsewhere"} if config.adapter else {}) | phases
     recipe = config.train.recipe()
     return found | {
         "Dataset": ", ".join(_placeless(source.path) for source in config.data.train),
         "Rows": f"{data.facts.training_rows:,} trained on, {data.facts.held_out:,} held out",
         "Steps": f"{run.result.loss[-1][0]:,}, of {recipe.batch_size} rows each",
         "Learning rate": f"{recipe.learning_rate:g}, {recipe.lr_scheduler_type}",
+        **phases,
     }
 
 
@@ -65,6 +73,9 @@ def _resolved(config: Config, model: str) -> str:
         del settings["train"]
         settings["data"] = settings["data"] if config.data.eval else {"system": config.data.system}
     settings["metrics"] = [metric.name.rpartition("/")[2] for metric in config.metrics]
+    for written, phase in zip(settings["phases"], config.phases, strict=True):
+        written |= {name: phase.setting(name) for name in DEFAULTS[phase.method]}
+        written["reward"] = phase.reward and phase.reward.name.rpartition("/")[2]
     opening = "# Every setting of this release, with the defaults filled in. Local files go by their names alone.\n"
     return opening + yaml.safe_dump(_without_places(settings), allow_unicode=True, sort_keys=False)
 

@@ -75,7 +75,7 @@ class Recorded:
 @step("reference")
 def record_reference(run: Run, tuned: Tuned, data: Data | None) -> Recorded:
     settings, choosing = run.config.verify, AUTO in run.config.export.quants
-    adapter, samples = tuned.adapter, _samples(run, tuned.architecture, data)
+    adapter, samples = tuned.adapter, sample_count(run, tuned.architecture, data)
     stage = RecordReference(
         adapter=adapter,
         base=tuned.base,
@@ -104,7 +104,7 @@ def record_reference(run: Run, tuned: Tuned, data: Data | None) -> Recorded:
     return reference
 
 
-def _samples(run: Run, architecture: Made[Sizes], data: Data | None) -> int:
+def sample_count(run: Run, architecture: Made[Sizes], data: Data | None) -> int:
     """Unless they are set, as many held-out rows as the model's size makes affordable."""
     per_row = architecture.facts.parameters * (data.facts.example_tokens if data else 1)
     return run.config.verify.samples or max(FEWEST_SAMPLES, min(MOST_SAMPLES, int(CHECK_BUDGET / per_row)))
@@ -112,7 +112,7 @@ def _samples(run: Run, architecture: Made[Sizes], data: Data | None) -> int:
 
 def expect_checks(run: Run, architecture: Made[Sizes], data: Data | None) -> None:
     quants = run.config.export.quants
-    rows = min(_samples(run, architecture, data), data.facts.examples) if data else len(QUESTIONS)
+    rows = min(sample_count(run, architecture, data), data.facts.examples) if data else len(QUESTIONS)
     tokens = rows * (data.facts.example_tokens if data else 64)
     run.tools.expect(architecture.facts.parameters, tokens * (len(quants) + 6 * (AUTO in quants)))
 
@@ -133,7 +133,7 @@ def _obtain(run: Run, stage: "RecordReference") -> Made[ReferenceFacts]:
 
 def _describe(run: Run, tuned: Tuned, reference: Recorded) -> None:
     result, summary = run.result, Summary.of(reference.made)
-    curves = (files.read_json(tuned.made.path / "training.json") if tuned.made else None) or {}
+    curves = (files.read_json(first.path / "training.json") if (first := tuned.first.made) else None) or {}
     result.loss, result.eval_loss = (list(map(tuple, curves.get(name, ()))) for name in ("loss", "eval_loss"))
     result.versions = (tuned.made or reference.made).manifest.versions | {
         "llama.cpp": run.tools.runtime.version.removeprefix("llama.cpp ")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tunecast import processes
 from tunecast.checks import metadata, prompts, resolve, soundness, token_ids
-from tunecast.config.schema import Recipe
+from tunecast.config.sections import Recipe
 from tunecast.data.encode import read_examples, read_lines
 from tunecast.engine.run import Run
 from tunecast.engine.stage import Facts, Made, Stage

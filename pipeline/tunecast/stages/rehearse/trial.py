@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tunecast.checks import readings
-from tunecast.config.schema import Recipe
+from tunecast.config.sections import Recipe
 from tunecast.data.packed import Tokens
 from tunecast.engine.stage import Facts, Stage
 from tunecast.errors import InputError, TunecastError

@@ -8,14 +8,17 @@ from tunecast import progress
 from tunecast.checks import scores
 from tunecast.data.encode import read_examples
 from tunecast.engine.run import Run
-from tunecast.engine.stage import Facts, Stage
-from tunecast.model.base import Base
+from tunecast.engine.stage import Facts, Made, Stage
+from tunecast.errors import InputError
+from tunecast.model.base import Base, Layout
 from tunecast.stages.data import Data, sight_of
 from tunecast.stages.source import Source
 from tunecast.stages.values import Sizes
 from tunecast.store.content import Content, unkeyed
 
 LARGE_KL, LARGE_SHARE = 0.25, 0.1
+NEAR_GRID = 0.06
+"""NF4 changes an ordinary matrix by about 0.09 of its size."""
 MOST_ROWS = 16
 WORK = 1e12
 """Parameters times tokens."""
@@ -54,6 +57,53 @@ def warn_of_nf4(run: Run, source: Source, sizes: Sizes, rows: int, data: Data, t
             f"and has to make up for it first. If {progress.size(2 * sizes.parameters)} of weights fit, "
             "set train.base=16bit."
         )
+
+
+def refuse_to_erase(run: Run, source: Source, architecture: Made[Sizes]) -> None:
+    if source.form != "nf4" or source.prequantized:
+        return
+    stage = NearGrid(source.base(run).weights, architecture.part("layout.json"))
+    if run.obtain(stage, "preflight").facts.near:
+        raise InputError(
+            f"{source.model.name} was merged from a QLoRA training: its weights are NF4 values plus a small change. "
+            "Rounding them to NF4 again would erase that tuning. Set train.base=16bit, or go on from its adapter, with "
+            "`adapter` and `phases`."
+        )
+
+
+class GridFacts(Facts):
+    near: bool
+
+
+@dataclass(frozen=True)
+class NearGrid(Stage[GridFacts]):
+    """Whether a model's weights lie near NF4's values without being on them."""
+
+    kind = "grid"
+    worker = "model"
+
+    weights: Content
+    layout: Content
+
+    def run(self, out: Path, log: Path) -> GridFacts:
+        import torch
+
+        from tunecast.model import nf4
+        from tunecast.model.weights import Checkpoint
+
+        stored, layout = (
+            Checkpoint.of_model(self.weights.path),
+            Layout.model_validate_json(self.layout.path.read_bytes()),
+        )
+        modules = {name: layout.name_of(name).removesuffix(".weight") for name in stored.names}
+        names = [name for name, module in modules.items() if module in layout.rounded]
+        for name in names[len(names) // 2 :][:8]:
+            weight = stored.read(name)
+            rounded = nf4.as_training_saw(weight, modules[name], layout, Base(self.weights, "nf4"))
+            error = (rounded - weight).norm() / weight.float().norm()
+            if 0.6 * torch.finfo(weight.dtype).eps < error < NEAR_GRID and error > 1e-4:
+                return GridFacts(near=True)
+        return GridFacts(near=False)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import gc
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunecast.config.schema import Machine, Recipe
+from tunecast.config.sections import Machine, Recipe
 from tunecast.data.encode import read_examples
 from tunecast.data.packed import Tokens
 from tunecast.engine import reasons
@@ -16,7 +16,7 @@ from tunecast.model.base import Base
 from tunecast.stages import recorded, resources
 from tunecast.stages.data import CURVE_ROWS, Data, sight_of
 from tunecast.stages.reference import expect_checks
-from tunecast.stages.rounding import warn_of_nf4
+from tunecast.stages.rounding import refuse_to_erase, warn_of_nf4
 from tunecast.stages.source import NO_ADAPTER, Source
 from tunecast.stages.tokenizer import Tokenizer
 from tunecast.stages.train.job import Job
@@ -37,7 +37,7 @@ class TrainFacts(Facts):
     precision: str
 
 
-@step("train", when=lambda config: not (config.adapter or config.whole))
+@step("train", when=lambda config: config.data.train and not config.adapter)
 def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, rehearsal: Rehearsal) -> Tuned:
     assert data
     config, architecture = run.config, rehearsal.architecture
@@ -55,24 +55,25 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
         if config.train.fsdp and data.facts.images:
             raise InputError("train.fsdp cannot go with images. Use train.processes alone.")
         if run.request.redo == "train" or not run.has(stage()):
+            refuse_to_erase(run, source, architecture)
             warn_of_nf4(
                 run, source, architecture.facts, tokenizer.facts.embedding_rows, data, tokenizer.path / "tokenizer"
             )
 
     if run.request.may_train:
+        if run.works and stage().base.digest == UNKNOWN and recorded.trained_before(run, source.dataset):
+            # Its key needs the base's hash, and what a training would need is no reason to refuse a finished one.
+            source.model.weights(fetch=True)
         run.before(stage(), prepare)
         adapter = run.obtain(stage())
     else:
         adapter = _stored(run, source, Train.of(run, source, source.base(run).weights, tokenizer, data))
     run.store.remove(run.store.root / "checkpoints" / adapter.manifest.key)
-    if adapter.facts.device == "cuda":
-        # Liger patches transformers for the whole process, and the reference may have to run on the CPU.
-        run.close()
     record = None
     if source.train:
         record = records.RunRecord(
             name=config.name,
-            config=recorded.stored_config(config),
+            config={key: value for key, value in recorded.stored_config(config).items() if key != "phases"},
             settings=recorded.settings(config),
             dataset=source.dataset,
             artifacts={"tokenizer": tokenizer.manifest.id, "data": data.manifest.id, "adapter": adapter.manifest.id},
@@ -89,7 +90,7 @@ def _stored(run: Run, source: Source, stage: "Train") -> Made[TrainFacts]:
     if stage.base.digest == UNKNOWN or (run.has(stage) and not run.request.adapter_id):
         return run.obtain(stage)
     record = recorded.find(run, source.dataset)
-    found = run.store.find(record.artifacts["adapter"]) if record else None
+    found = run.store.find(record.artifacts.get("first") or record.artifacts["adapter"]) if record else None
     if found and found.manifest.inputs["base"] == stage.inputs["base"]:
         if not run.request.adapter_id:
             run.tell("The rows are now prepared differently, so the adapter of the recorded run is exported.")
@@ -148,10 +149,6 @@ class Train(Stage[TrainFacts]):
     def job(self) -> Job:
         # The figures are taken on the first rows, so a step is chosen on the last.
         examples = read_examples(self.held_out.path, None if self.chosen_on else CURVE_ROWS)[-CURVE_ROWS:]
-        passes = {
-            "batch_size": self.micro_batch,
-            "gradient_accumulation_steps": self.settings.batch_size // self.micro_batch,
-        }
         return Job(
             name=self.name,
             base=Base(self.base, self.settings.base, self.settings.double_quant, self.trust_remote_code, self.sight),
@@ -161,26 +158,32 @@ class Train(Stage[TrainFacts]):
             new_tokens={int(token): pieces for token, pieces in files.read_json(self.new_tokens.path).items()},
             markers=files.read_json(self.samples.path / "markers.json"),
             tokenizer=self.tokenizer.path,
-            recipe=self.settings.model_copy(update=passes),
+            recipe=self.settings.in_passes_of(self.micro_batch),
             machine=self.machine,
             checkpoints=self.checkpoints / self.id.partition("/")[2],
         )
 
     def run(self, out: Path, log: Path) -> TrainFacts:
-        if self.machine.processes * self.machine.nodes > 1:
-            from tunecast.stages.train.launch import launch
+        return carry_out(self.job(), out, log)
 
-            launch(self.job(), out, log)
-        else:
-            from tunecast.stages.train import loop
 
-            loop.train(self.job(), out)
-            gc.collect()
-        if self.machine.node_rank:
-            raise OtherNode("This node has done its share of the training. Node 0 exports the adapter.")
-        facts = files.read_json(out / "training.json")
-        skipped = facts["skipped_steps"]
-        warnings = [f"{skipped} step(s) overflowed in fp16 and were skipped."] if skipped else []
-        if kept := facts.get("kept_step"):
-            warnings.append(f"train.keep_best kept step {kept} of {facts['loss'][-1][0]}, by its held-out loss.")
-        return TrainFacts(device=facts["device"], precision=facts["precision"], warnings=warnings)
+def carry_out(job: Job, out: Path, log: Path) -> TrainFacts:
+    if job.machine.processes * job.machine.nodes > 1:
+        from tunecast.stages.train.launch import launch
+
+        launch(job, out, log)
+    else:
+        from tunecast.stages.train import loop
+
+        loop.train(job, out)
+        gc.collect()
+    if job.machine.node_rank:
+        raise OtherNode("This node has done its share of the training. Node 0 exports the adapter.")
+    facts = files.read_json(out / "training.json")
+    skipped = facts["skipped_steps"]
+    warnings = [f"{skipped} step(s) overflowed in fp16 and were skipped."] if skipped else []
+    if kept := facts.get("kept_step"):
+        warnings.append(f"train.keep_best kept step {kept} of {facts['loss'][-1][0]}, by its held-out loss.")
+    return TrainFacts(
+        device=facts["device"], precision=facts["precision"], warnings=warnings + facts.get("warnings", [])
+    )

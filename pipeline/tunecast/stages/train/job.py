@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunecast.config.schema import Machine, Recipe
+from tunecast.config.sections import Machine, Recipe
 from tunecast.data.packed import Tokens
 from tunecast.model.base import Base
 
@@ -25,6 +25,10 @@ class Job:
     recipe: Recipe
     machine: Machine
     checkpoints: Path
+    start: Path | None = None
+    """The adapter to go on from."""
+    objective: Any = None
+    """A phase's, when it is not plain training. It names its trainer."""
 
 
 class Schedule:
@@ -33,8 +37,8 @@ class Schedule:
     def __init__(self, recipe: Recipe, samples: int) -> None:
         self._seed, self._samples = recipe.seed, samples
         self._batch = recipe.batch_size * recipe.gradient_accumulation_steps
-        self._steps_per_epoch = math.ceil(samples / self._batch)
-        self.steps = recipe.max_steps or math.ceil((recipe.epochs or 1) * self._steps_per_epoch)
+        self.steps_per_epoch = math.ceil(samples / self._batch)
+        self.steps = recipe.max_steps or math.ceil((recipe.epochs or 1) * self.steps_per_epoch)
         self._order = functools.lru_cache(1)(self._shuffle)
 
     def _shuffle(self, epoch: int) -> Any:
@@ -44,5 +48,5 @@ class Schedule:
         return numpy.random.RandomState([self._seed, epoch]).permutation(self._samples)
 
     def samples(self, step: int) -> list[int]:
-        epoch, index = divmod(step, self._steps_per_epoch)
+        epoch, index = divmod(step, self.steps_per_epoch)
         return list(self._order(epoch)[index * self._batch : (index + 1) * self._batch].tolist())

@@ -1,7 +1,6 @@
 """One training run, from loading the base to saving the adapter, resumed from a checkpoint when there is one."""
 
 import contextlib
-import importlib.util
 import os
 import signal
 import threading
@@ -9,15 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
 import transformers
-import trl
 
 from tunecast import progress
-from tunecast.data.packed import Packed
 from tunecast.errors import InputError, StageError
-from tunecast.model import flat, hardware, loading, lora
+from tunecast.model import hardware, loading, lora
 from tunecast.stages.train import checkpoints, course, fused, neftune
 from tunecast.stages.train.job import Job, Schedule
 from tunecast.stages.train.trainer import Trainer
@@ -32,10 +28,11 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
     recipe, machine = job.recipe, job.machine
     hardware.reuse_freed_memory()
     resumed = checkpoints.last_whole(job.checkpoints) if os.environ.get("RANK", "0") == "0" else None
-    samples = Packed(job.samples)
+    kind = job.objective.trainer if job.objective else Trainer
+    samples = kind.read(job)
     schedule = Schedule(recipe, len(samples))
     facts = _hardware(job, resumed[1] if resumed else None)
-    arguments = _arguments(job, schedule.steps, facts)
+    arguments = _arguments(kind, job, schedule.steps, facts)
     resumed, facts = _agree((resumed, facts))
     model = _model(job, facts, arguments.device)
     inner = model.get_base_model()
@@ -49,14 +46,12 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
     best = course.KeepBest(model, resumed[0] if resumed else None) if recipe.keep_best else None
     if recipe.neftune_noise_alpha:
         neftune.add_noise(model, recipe.neftune_noise_alpha)
-    trainer = watcher.trainer = Trainer(
+    trainer = watcher.trainer = kind(
+        job,
         samples,
         schedule,
-        recipe.batch_size,
-        bool(machine.gradient_checkpointing),
         model=model,
         args=arguments,
-        train_dataset=datasets.Dataset.from_dict({"step": [0]}),
         processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(job.tokenizer),
         callbacks=[*filter(None, [best]), watcher, course.Divergence(), *callbacks],
     )
@@ -66,7 +61,8 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
         progress.say(
             f"  {schedule.steps} steps on {len(samples):,} samples, {facts['device']}, {facts['precision']}{start}"
         )
-    with _on_signal(watcher.stop), flat.attention_by_row(inner):
+    trainer.prepare()
+    with _on_signal(watcher.stop):
         trainer.train(resume_from_checkpoint=str(resumed[0]) if resumed else None)
     if watcher.stopped:
         raise StageError(f"Stopped at step {trainer.state.global_step}, with a checkpoint. The same command resumes.")
@@ -96,13 +92,14 @@ def _agree(value: Any) -> Any:
     return shared[0]
 
 
-def _arguments(job: Job, steps: int, facts: dict[str, Any]) -> Any:
+def _arguments(kind: Any, job: Job, steps: int, facts: dict[str, Any]) -> Any:
     recipe, on_gpu = job.recipe, facts["device"] == "cuda"
     if job.machine.fsdp and not on_gpu:
         raise InputError("train.fsdp needs GPUs.")
     warmup = round(recipe.warmup_ratio * steps) if recipe.warmup_steps is None else recipe.warmup_steps
     shared = ("learning_rate", "lr_scheduler_type", "weight_decay", "max_grad_norm", "seed")
-    arguments = trl.SFTConfig(
+    arguments = kind.arguments(
+        job,
         output_dir=str(job.checkpoints),
         run_name=job.name,
         max_steps=steps,
@@ -113,11 +110,9 @@ def _arguments(job: Job, steps: int, facts: dict[str, Any]) -> Any:
         fp16=facts["precision"] == "fp16",
         use_cpu=not on_gpu,
         gradient_checkpointing=False,
-        use_liger_kernel=on_gpu and importlib.util.find_spec("liger_kernel") is not None,
         fsdp=job.machine.fsdp or None,
         fsdp_config={"cpu_ram_efficient_loading": False} if job.machine.fsdp else None,
         ddp_find_unused_parameters=False,
-        dataset_kwargs={"skip_prepare_dataset": True},
         save_strategy="no",
         logging_steps=1,
         logging_nan_inf_filter=False,
@@ -133,7 +128,7 @@ def _model(job: Job, facts: dict[str, Any], device: torch.device) -> Any:
     dtype = hardware.DTYPES[facts["precision"]]
     model = loading.load(job.base, job.rows, device.type, dtype, fsdp=job.machine.fsdp)
     transformers.set_seed(job.recipe.seed)
-    model = lora.attach(model, job.recipe, job.new_tokens, job.markers)
+    model = lora.resume(model, job.start) if job.start else lora.attach(model, job.recipe, job.new_tokens, job.markers)
     if not job.machine.fsdp:
         fused.fuse(model)
     for module in model.modules():
@@ -173,4 +168,8 @@ def _save(trainer: Any, out: Path, facts: dict[str, Any]) -> None:
         lora.save(trainer.model, out / "adapter", trained if trainer.is_fsdp_enabled else None)
         history = trainer.state.log_history
         curves = {key: [(each["step"], each[key]) for each in history if key in each] for key in ("loss", "eval_loss")}
-        files.write_json(out / "training.json", facts | curves)
+        more = {
+            "reward": [(each["step"], each["reward"]) for each in history if "reward" in each],
+            "warnings": trainer.warnings(),
+        }
+        files.write_json(out / "training.json", facts | curves | {name: each for name, each in more.items() if each})

@@ -1,4 +1,4 @@
-"""The summed cross-entropy of a batch's trained tokens."""
+"""The cross-entropy of a batch's trained tokens."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,28 +18,33 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, labels: Any, chunk: int, finish: head.Finish) -> Any:
-        total = torch.zeros((), device=hidden.device)
-        grads = []
+        losses, grads = [], []
         for states, wanted in zip(hidden.to(weight.dtype).split(chunk), labels.split(chunk), strict=True):
             logits = states @ weight.T
             logits = logits if finish == head.Finish() else finish(logits.float())
             scores = logits.log_softmax(-1, dtype=torch.float32)
             rows = torch.arange(len(wanted), device=wanted.device)
-            total -= scores[rows, wanted].sum()
+            losses.append(-scores[rows, wanted])
             if ctx.needs_input_grad[0]:
                 scores.exp_()[rows, wanted] -= 1
                 if finish.cap:
                     scores *= 1 - logits.div_(finish.cap).square_()
                 grads.append(scores.to(weight.dtype) @ weight)
         ctx.grads, ctx.scale = grads, finish.scale
-        return total
+        return torch.cat(losses)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-        return torch.cat(ctx.grads).float() * (grad * ctx.scale), None, None, None, None
+        return torch.cat(ctx.grads).float() * (grad[:, None] * ctx.scale), None, None, None, None
 
 
 def flat_loss(model: Any, rows: Sequence[Tokens], share: bool, sharded: bool = False) -> torch.Tensor:
+    return token_losses(model, rows, share, sharded).sum()
+
+
+def token_losses(
+    model: Any, rows: Sequence[Tokens], share: bool, sharded: bool = False, temperature: float = 1
+) -> torch.Tensor:
     """Call it, and the backward pass, inside `flat.attention_by_row`.
 
     Each call of a `sharded` head is an exchange between all processes, so each process calls it exactly once.
@@ -47,19 +52,22 @@ def flat_loss(model: Any, rows: Sequence[Tokens], share: bool, sharded: bool = F
     try:
         hidden = flat.hidden_states(model, rows, share, one_pass=sharded)
     except head.Inseparable:
-        return padded_loss(model, rows)
+        logits = padded.own_logits(model, rows) / temperature
+        return functional.cross_entropy(logits, padded.labels(rows, model.device), reduction="none")
     wanted, layer = padded.labels(rows, model.device), model.get_output_embeddings()
     chunk = len(hidden) if sharded else max(128, LOGITS_PER_CHUNK // model.config.get_text_config().vocab_size)
     if type(layer) is torch.nn.Linear and layer.bias is None and not (layer.weight.requires_grad or sharded):
-        return _FrozenHead.apply(hidden, layer.weight, wanted, chunk, head.finish_of(model))
+        finish = head.finish_of(model)
+        finish = head.Finish(finish.scale / temperature, finish.cap and finish.cap / temperature)
+        return _FrozenHead.apply(hidden, layer.weight, wanted, chunk, finish)
 
     def chunk_loss(states: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return functional.cross_entropy(head.logits(model, states), labels, reduction="sum")
+        return functional.cross_entropy(head.logits(model, states) / temperature, labels, reduction="none")
 
     if len(hidden) <= chunk:
         return chunk_loss(hidden, wanted)
     pairs = zip(hidden.split(chunk), wanted.split(chunk), strict=True)
-    return torch.stack([checkpoint(chunk_loss, *pair, use_reentrant=False) for pair in pairs]).sum()
+    return torch.cat([checkpoint(chunk_loss, *pair, use_reentrant=False) for pair in pairs])
 
 
 def padded_loss(model: Any, rows: Sequence[Tokens]) -> torch.Tensor:

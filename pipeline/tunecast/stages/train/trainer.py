@@ -4,40 +4,55 @@ import contextlib
 import gc
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import datasets
 import torch
 import trl
 
 from tunecast import progress
 from tunecast.data.packed import Packed, Tokens
 from tunecast.errors import StageError
+from tunecast.model import flat
 from tunecast.stages.train import loss
-from tunecast.stages.train.job import Schedule
+from tunecast.stages.train.job import Job, Schedule
+
+if TYPE_CHECKING:
+    from transformers import Trainer as Upstream
+else:
+    Upstream = object
 
 
-class Trainer(trl.SFTTrainer):
-    """One of its steps is a whole effective batch, which it takes in as many micro-batches as memory needs."""
+class Stepping(Upstream):
+    """One of its steps is a whole effective batch, which it takes in as many micro-batches as memory needs.
 
-    def __init__(self, samples: Packed, schedule: Schedule, micro_batch: int, may_checkpoint: bool, **options: Any):
+    It goes before one of TRL's trainers among a class's bases. That class says how to `read` its rows, the `size` of
+    some of them, and their loss, `summed` over that size.
+    """
+
+    def __init__(self, job: Job, samples: Any, schedule: Schedule, **options: Any):
         # On a packed base TRL casts the adapter to bf16, in which small updates are rounded away.
         precise = [(each, each.data) for each in options["model"].parameters() if each.requires_grad]
-        super().__init__(data_collator=lambda batch: batch[0], **options)
+        super().__init__(**options)
         for parameter, values in precise:
             parameter.data = values
         self.samples, self.schedule = samples, schedule
-        self.micro_batch, self.may_checkpoint = micro_batch, may_checkpoint
-        self.inner = self.model.get_base_model()
-        share = not _has_dropout(self.model)
-
-        # The loss is the model's own forward, so that DDP's and FSDP's wrappers and autocast all see it.
-        def summed_loss(rows: Sequence[Tokens], **_: Any) -> torch.Tensor:
-            return loss.flat_loss(self.inner, rows, share, sharded=self.is_fsdp_enabled)
-
-        self.inner.forward = summed_loss
+        self.micro_batch, self.may_checkpoint = job.recipe.batch_size, bool(job.machine.gradient_checkpointing)
+        self.inner, self.share = self.model.get_base_model(), not _has_dropout(self.model)
+        # Ours is the model's own forward, so that DDP's and FSDP's wrappers and autocast all see it.
+        self.inner.forward = self.forward
         if self.args.fp16 and self.args.use_cpu:
             # accelerate scales the loss only on accelerators, and unscaled fp16 gradients underflow on a CPU too.
             self.accelerator.native_amp, self.accelerator.scaler = True, torch.amp.GradScaler("cpu")
+
+    def prepare(self) -> None:
+        """Called with the model as the job found it, before any checkpoint is loaded."""
+
+    def gathered(self, rows: Sequence[Any]) -> Any:
+        return rows
+
+    def warnings(self) -> list[str]:
+        return []
 
     def get_train_dataloader(self) -> Any:
         return torch.utils.data.DataLoader([{"step": step} for step in range(self.schedule.steps)], batch_size=1)
@@ -66,20 +81,24 @@ class Trainer(trl.SFTTrainer):
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _accumulate(self, model: Any, rows: list[Tokens], step: int) -> torch.Tensor:
+    def _accumulate(self, model: Any, rows: list[Any], step: int) -> torch.Tensor:
         rank, processes = self.accelerator.process_index, self.accelerator.num_processes
         torch.manual_seed((self.args.seed * 1_000_003 + step) * processes + rank)
         # Processes average their gradients, so each weighs its tokens by their number.
-        weight = processes / sum(sum(row.trained[1:]) for row in rows)
+        weight = processes / self.size(rows)
         ours = rows[rank::processes]
         total = torch.zeros((), device=self.args.device)
         passes = math.ceil(len(rows) / processes / self.micro_batch)
         for number in range(passes):
             part = ours[number * self.micro_batch : (number + 1) * self.micro_batch]
             local = number < passes - 1 and not self.is_fsdp_enabled
-            with self.accelerator.no_sync(model) if local else contextlib.nullcontext():
-                # A process with no rows left still takes part in the exchange.
-                value = model(rows=part or rows[:1]) * (weight if part else 0)
+            # A process with no rows left still takes part in the exchange.
+            batch = self.gathered(part or rows[:1])
+            with (
+                self.accelerator.no_sync(model) if local else contextlib.nullcontext(),
+                flat.attention_by_row(self.inner),
+            ):
+                value = self.summed(model, batch) * (weight if part else 0)
                 self.accelerator.backward(value)
             total += value.detach()
         if not total.isfinite():
@@ -104,13 +123,35 @@ class Trainer(trl.SFTTrainer):
                 fix = "Halve train.batch_size and double train.gradient_accumulation_steps, which keeps the checkpoints"
             raise StageError(f"The GPU ran out of memory. {fix}.")
 
+
+class Trainer(Stepping, trl.SFTTrainer):
+    read = staticmethod(lambda job: Packed(job.samples))
+
+    def __init__(self, *stepping: Any, **options: Any):
+        rows = datasets.Dataset.from_dict({"step": [0]})
+        super().__init__(*stepping, train_dataset=rows, data_collator=lambda batch: batch[0], **options)
+
+    @staticmethod
+    def arguments(job: Job, **shared: Any) -> Any:
+        return trl.SFTConfig(dataset_kwargs={"skip_prepare_dataset": True}, **shared)
+
+    def forward(self, rows: Sequence[Tokens], **_: Any) -> torch.Tensor:
+        return loss.flat_loss(self.inner, rows, self.share, sharded=self.is_fsdp_enabled)
+
+    def size(self, rows: Sequence[Tokens]) -> int:
+        return sum(sum(row.trained[1:]) for row in rows)
+
+    def summed(self, model: Any, rows: Sequence[Tokens]) -> torch.Tensor:
+        return model(rows=rows)
+
     @torch.no_grad()
     def held_out_loss(self, rows: Sequence[Tokens]) -> float | None:
         """None when memory runs out, as a point on a curve is not worth the training."""
         self.model.eval()
         parts = (rows[start : start + self.micro_batch] for start in range(0, len(rows), self.micro_batch))
         try:
-            total = sum(float(self.model_wrapped(rows=part)) for part in parts)
+            with flat.attention_by_row(self.inner):
+                total = sum(float(self.model_wrapped(rows=part)) for part in parts)
         except torch.OutOfMemoryError:
             if self.is_fsdp_enabled:
                 raise
@@ -118,7 +159,7 @@ class Trainer(trl.SFTTrainer):
             return None
         finally:
             self.model.train()
-        return total / sum(sum(row.trained[1:]) for row in rows)
+        return total / self.size(rows)
 
 
 def _has_dropout(model: Any) -> bool:

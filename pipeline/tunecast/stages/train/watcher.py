@@ -60,8 +60,9 @@ class Watcher(transformers.TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" in logs and state.is_world_process_zero:
+            name = "reward" if "reward" in logs else "loss"
             progress.update(
-                "training", state.global_step, state.max_steps, "step", f"loss {logs['loss']:.3f}{self._shown}"
+                "training", state.global_step, state.max_steps, "step", f"{name} {logs[name]:.3f}{self._shown}"
             )
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:

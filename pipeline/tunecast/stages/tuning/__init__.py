@@ -80,7 +80,7 @@ def judge_tuning(run: Run, tuned: Tuned, data: Data | None, reference: Recorded,
     if tuned.record:
         made = {"tuning": judged, "original": original.made}
         records.save_run(run.store, tuned.record, {role: each.manifest.id for role, each in made.items() if each})
-    if not run.reaches("verify"):
+    if not (run.reaches("verify") or run.config.phases):
         require_helped(run)
     return Judged(original, sheets["trained"].rows, on_original)
 
@@ -139,7 +139,7 @@ def _overfit_from(result: Outcome) -> tuple[int, float, float] | None:
 def _caveats(run: Run, data: Data | None, samples: int) -> list[str]:
     """What may flatter a gain."""
     config, found = run.config, []
-    if config.adapter:
+    if config.adapter and (config.data.train or config.data.eval):
         found.append("The adapter was trained elsewhere, so this holds only if it never saw these rows.")
     elif data and config.train.keep_best and data.facts.examples < samples + CURVE_ROWS:
         found.append("train.keep_best chose its step on some of these rows, which flatters the figure a little.")

@@ -21,7 +21,7 @@ from tunecast.llamacpp.header import Damaged, Header
 from tunecast.llamacpp.server import Refused, Server, serve
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.model import config_files
-from tunecast.outcome import FileResult, Findings
+from tunecast.outcome import Comparison, FileResult, Findings
 from tunecast.stages.reference import Recorded, Summary, add_answers
 from tunecast.stages.values import File, Tuned
 from tunecast.stages.verify import generation, images
@@ -57,6 +57,8 @@ class Checked:
     measured: Measured
     findings: Findings
     stage: "Verify"
+    beside: Sequence[Comparison] = ()
+    """With the model as trained, on rows other than the reference's."""
 
     @property
     def quant(self) -> str:

@@ -1,0 +1,104 @@
+"""A phase's settings, with each method's defaults. docs/phases.md describes them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from tunecast.config.sections import (
+    Amount,
+    Count,
+    Fraction,
+    MetricSetting,
+    Optimizer,
+    Scheduler,
+    Section,
+    Sources,
+    TrainSettings,
+    optimizer_name,
+)
+
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "sft": {},
+    "dpo": {"learning_rate": 5e-5, "beta": 0.1, "loss_type": "sigmoid"},
+    "orpo": {"learning_rate": 5e-5, "beta": 0.1},
+    "kto": {"learning_rate": 5e-5, "beta": 0.1, "loss_type": "kto"},
+    "grpo": {"learning_rate": 2e-5, "batch_size": 2, "gradient_accumulation_steps": 1, "beta": 0.0, "loss_type": "dapo"}
+    | {"temperature": 1.0, "generations": 8, "max_tokens": 128},
+}
+LOSSES = {
+    "dpo": ("sigmoid", "sigmoid_norm", "hinge", "ipo", "apo_zero", "apo_down"),
+    "kto": ("kto", "apo_zero_unpaired"),
+    "grpo": ("dapo", "grpo", "dr_grpo"),
+}
+_COLUMNS = {
+    "sft": {"response", "text"},
+    "dpo": {"chosen", "rejected"},
+    "orpo": {"chosen", "rejected"},
+    "kto": {"chosen", "rejected", "response", "label"},
+    "grpo": {"response", "reward"},
+}
+_BY_METHOD = {"beta", "loss_type", "temperature", "generations", "max_tokens"}.union(*_COLUMNS.values())
+
+
+class Phase(Section):
+    method: Annotated[Literal["sft", "dpo", "orpo", "kto", "grpo"], BeforeValidator(lambda name: str(name).lower())]
+    data: Annotated[Sources, Field(min_length=1)]
+    eval: Sources = []
+    holdout: Fraction | None = None
+    system: str | None = None
+    prompt: str | None = None
+    response: str | None = None
+    text: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    label: str | None = None
+
+    learning_rate: Amount | None = None
+    batch_size: Count | None = None
+    gradient_accumulation_steps: Count | None = None
+    max_steps: Count | None = None
+    epochs: Amount | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    lr_scheduler_type: Scheduler | None = None
+    warmup_ratio: Fraction | None = None
+    warmup_steps: Annotated[int, Field(ge=0)] | None = None
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+    max_grad_norm: Annotated[float, Field(ge=0)] | None = None
+    optimizer: Annotated[Optimizer | None, BeforeValidator(optimizer_name)] = None
+    max_length: Annotated[int, Field(ge=8)] | None = None
+
+    beta: Annotated[float, Field(ge=0)] | None = None
+    loss_type: str | None = None
+    temperature: Amount | None = None
+    generations: Annotated[int, Field(ge=2, le=256)] | None = None
+    max_tokens: Count | None = None
+    reward: MetricSetting | None = None
+
+    @model_validator(mode="after")
+    def _suits_its_method(self) -> Self:
+        given = {name for name in _BY_METHOD if getattr(self, name) is not None}
+        if foreign := sorted(given - DEFAULTS[self.method].keys() - _COLUMNS[self.method]):
+            raise ValueError(f"{foreign[0]} is not a setting of the method {self.method}")
+        if self.loss_type and self.loss_type not in LOSSES[self.method]:
+            raise ValueError(f"loss_type for {self.method} is one of {', '.join(LOSSES[self.method])}")
+        if self.method == "grpo" and (not self.reward or self.reward.name == "loss"):
+            raise ValueError("grpo needs a reward that scores an answer: a metric, or FILE.py:FUNCTION")
+        if self.beta == 0 and self.method != "grpo":
+            raise ValueError(f"with a beta of 0, {self.method} learns no preference")
+        if self.method == "sft" and (bool(self.prompt) != bool(self.response) or (self.text and self.prompt)):
+            raise ValueError("a table is mapped by prompt and response together, or by text")
+        return self
+
+    def setting(self, name: str) -> Any:
+        return DEFAULTS[self.method].get(name) if getattr(self, name) is None else getattr(self, name)
+
+    def over(self, train: TrainSettings) -> TrainSettings:
+        """`train`'s settings hold where the phase and its method say nothing, but for how long to train."""
+        own = {name: self.setting(name) for name in Phase.model_fields.keys() & TrainSettings.model_fields}
+        changes = {"max_steps": None, "epochs": None, "warmup_steps": None, "keep_best": False}
+        changes |= {name: value for name, value in own.items() if value is not None}
+        if "optimizer" in self.model_fields_set:
+            changes["optimizer"] = self.optimizer
+        return train.model_copy(
+            update=changes | ({} if self.method == "sft" else {"processes": 1, "neftune_noise_alpha": None})
+        )

@@ -1,0 +1,290 @@
+"""The sections of a config: every setting, with its type and default. docs/config.md describes them."""
+
+import datetime
+import difflib
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from tunecast.config.quants import ALIASES, AUTO, QUANTS
+
+MAX_SAMPLES = 2500
+METRICS = ("exact_match", "json", "json_fields", "tool_call", "chrf", "loss")
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def as_words(value: Any) -> Any:
+    return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
+
+
+def _quant(name: str) -> str:
+    if name.lower() == AUTO:
+        return AUTO
+    known = ALIASES.get(name.upper(), name.upper())
+    if known not in QUANTS:
+        nearest = f"{known}_K_M" if f"{known}_K_M" in QUANTS else difflib.get_close_matches(known, QUANTS, 1, 0)[0]
+        raise ValueError(f"{name} is not a quantization type. Did you mean {nearest}? Types: {', '.join(QUANTS)}")
+    return known
+
+
+def file_name(name: str) -> str:
+    if not name.strip(". ") or re.search(r'[/\\\x00-\x1f]|"""', name) or len(name.encode()) > 150:
+        raise ValueError(
+            "it names files, so it takes up to 150 bytes and no slashes, control characters or triple quotes"
+        )
+    return name
+
+
+def _switch(value: Any) -> Any:
+    """A template argument typed as `false` or `3` is that value, since to a template any text is true."""
+    if isinstance(value, str) and re.fullmatch(r"true|false|-?\d+", value, re.IGNORECASE):
+        return json.loads(value.lower())
+    return value
+
+
+def optimizer_name(name: Any) -> Any:
+    """The default has no name, so that it is in no key."""
+    return (
+        None
+        if name in ("adamw", "adamw_torch", "adamw_torch_fused")
+        else {"adamw_bnb_8bit": "adamw_8bit"}.get(name, name)
+    )
+
+
+def _vision(name: Any) -> Any:
+    """The default has no name, so that it is in no key."""
+    return None if name == "projector" else name
+
+
+Optimizer = Literal["adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "adafactor", "sgd"]
+Scheduler = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
+Count = Annotated[int, Field(gt=0)]
+Amount = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Words = Annotated[list[str], BeforeValidator(as_words)]
+Tokens = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)]
+Switches = dict[Annotated[str, Field(pattern=r"^[A-Za-z]\w*$")], Annotated[bool | int | str, BeforeValidator(_switch)]]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+
+
+class Source(Section):
+    """One file, glob, URL or hub dataset."""
+
+    path: Annotated[str, Field(min_length=1)]
+    config: str | None = None
+    split: str | None = None
+    sheet: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"path": str(value)} if isinstance(value, str | Path) else value
+
+
+Sources = Annotated[list[Source], BeforeValidator(_as_list)]
+
+
+class DataSettings(Section):
+    train: Sources = []
+    eval: Sources = []
+    system: str | None = None
+    prompt: str | None = None
+    response: str | None = None
+    text: str | None = None
+    image: str | None = None
+    image_size: Annotated[int, Field(ge=16, le=8192)] | None = None
+    holdout: Fraction = 0.05
+    bad_rows: Literal["drop", "stop"] = "drop"
+
+    @model_validator(mode="after")
+    def _both_columns(self) -> Self:
+        if (self.prompt is None) != (self.response is None):
+            raise ValueError("data.prompt and data.response map a table together: set both or neither")
+        if self.text and self.prompt:
+            raise ValueError("data.text trains on raw text, so it cannot be set with data.prompt and data.response")
+        return self
+
+
+class Recipe(Section):
+    """The training settings that change the adapter, and so key it."""
+
+    base: Literal["nf4", "16bit"] = "nf4"
+    double_quant: bool = False
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    rank: Annotated[int, Field(gt=0, le=4096)] = 16
+    alpha: Amount = 32
+    learning_rate: Amount = 2e-4
+    batch_size: Count = 8
+    gradient_accumulation_steps: Count = 1
+    max_steps: Count | None = None
+    epochs: Amount | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    lr_scheduler_type: Scheduler = "linear"
+    warmup_ratio: Fraction = 0.05
+    warmup_steps: Annotated[int, Field(ge=0)] | None = None
+    weight_decay: Annotated[float, Field(ge=0)] = 0
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1
+    lora_dropout: Fraction = 0
+    target_modules: Annotated[Words, Field(min_length=1)] = ["all-linear"]
+    use_rslora: bool = False
+    use_dora: bool = False
+    modules_to_save: Words = []
+    optimizer: Annotated[Optimizer | None, BeforeValidator(optimizer_name)] = None
+    neftune_noise_alpha: Annotated[float, Field(ge=0)] | None = None
+    keep_best: bool = False
+    vision: Annotated[Literal["none", "all"] | None, BeforeValidator(_vision)] = None
+
+    def in_passes_of(self, rows: int) -> "Recipe":
+        return self.model_copy(update={"batch_size": rows, "gradient_accumulation_steps": self.batch_size // rows})
+
+
+class Machine(Section):
+    """The training settings that say where and how to run. They are in no key."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    checkpoint_minutes: Annotated[float, Field(ge=0)] = 5
+    eval_steps: Annotated[int, Field(ge=0)] | None = None
+    report_to: Words = []
+    processes: Count = 1
+    nodes: Count = 1
+    node_rank: Annotated[int, Field(ge=0)] = 0
+    main_address: Annotated[str, Field(pattern=r"^.+:\d+$")] | None = None
+    fsdp: bool = False
+
+
+class TrainSettings(Recipe, Machine):
+    max_length: Annotated[int, Field(ge=8)] = 2048
+    train_on_prompt: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.nodes > 1 and not self.main_address:
+            raise ValueError("train.nodes above 1 needs train.main_address, the host:port of node 0")
+        if self.node_rank >= self.nodes:
+            raise ValueError("train.node_rank must be below train.nodes")
+        if self.fsdp and self.processes * self.nodes == 1:
+            raise ValueError("train.fsdp shards a model over several GPUs: set train.processes to their number")
+        if self.keep_best and (self.eval_steps == 0 or self.fsdp):
+            raise ValueError(
+                "train.keep_best cannot go with train.eval_steps=0, which leaves nothing to go by, or fsdp"
+            )
+        return self
+
+    def recipe(self) -> Recipe:
+        """Settings that train the same adapter give the same recipe, whose `batch_size` is the effective one."""
+        return Recipe.model_validate(
+            self.model_dump(include=set(Recipe.model_fields))
+            | {
+                "batch_size": self.batch_size * self.gradient_accumulation_steps,
+                "gradient_accumulation_steps": 1,
+                "epochs": None if self.max_steps else self.epochs or 1,
+                "warmup_ratio": self.warmup_ratio if self.warmup_steps is None else 0,
+                "double_quant": self.double_quant and self.base == "nf4",
+                "neftune_noise_alpha": self.neftune_noise_alpha or None,
+                "target_modules": sorted(set(self.target_modules)),
+                "modules_to_save": sorted(set(self.modules_to_save)),
+            }
+        )
+
+    def machine(self) -> Machine:
+        return Machine(**self.model_dump(include=set(Machine.model_fields)))
+
+
+class TokenizerSettings(Section):
+    add_tokens: Tokens = []
+    add_special_tokens: Tokens = []
+    chat_template: str | None = None
+    template_args: Switches = {}
+    date: datetime.date = datetime.date(2024, 7, 26)
+
+
+class MergeSettings(Section):
+    onto: Literal["trained", "original", "best"] = "trained"
+    dtype: Literal["auto", "fp16", "bf16"] = "auto"
+    original: str | None = None
+
+
+class ExportSettings(Section):
+    quants: Annotated[list[Annotated[str, AfterValidator(_quant)]], BeforeValidator(as_words), Field(min_length=1)] = [
+        "Q4_K_M"
+    ]
+    imatrix: bool = False
+    fit: bool | Literal["auto"] = "auto"
+    budget: Amount = 0.02
+    max_size: ByteSize | None = None
+    lora: bool = False
+    merged: bool = False
+    free_scratch: bool = False
+    chat_template: str | None = None
+    stop: Tokens = []
+    metadata: dict[str, str] = {}
+    context_length: Count | None = None
+
+    @field_validator("quants")
+    @classmethod
+    def _once_each(cls, quants: list[str]) -> list[str]:
+        return list(dict.fromkeys(quants))
+
+    @field_validator("metadata")
+    @classmethod
+    def _descriptive(cls, metadata: dict[str, str]) -> dict[str, str]:
+        described = "author|description|license|organization|url|version|basename|finetune|repo_url|doi"
+        for key in metadata:
+            if not re.fullmatch(rf"general\.({described})|custom(\.[a-z0-9_]+)+", key):
+                raise ValueError(f"{key} cannot be set. Use custom.NAME, or general. with one of {described}")
+        return metadata
+
+
+class VerifySettings(Section):
+    samples: Annotated[int, Field(gt=0, le=MAX_SAMPLES)] | None = None
+    max_tokens: Count = 128
+    max_kl: Amount | None = None
+    accept_token_differences: bool = False
+    rehearse: bool = True
+    reference_minutes: Amount = 20
+    original_minutes: Annotated[float, Field(ge=0)] = 20
+    require: Annotated[list[Literal["helped", "close", "same"]], BeforeValidator(as_words)] = []
+
+
+class MetricSetting(Section):
+    name: str
+    """As the config gives it."""
+    path: str | None = None
+    """The file of a user's function."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if isinstance(value, str) and value not in METRICS:
+            raise ValueError(f"{value} is not a metric. Name some of {', '.join(METRICS)}, or FILE.py:FUNCTION")
+        return {"name": value} if isinstance(value, str) else value
+
+
+class GateSettings(Section):
+    metric: Annotated[str, Field(pattern=rf"^({'|'.join(METRICS)}|.+\.py:\w+)$")] = "loss"
+    max_drop: Annotated[float, Field(ge=0)] = 0.02
+    against: str | None = None
+
+
+class LlamaCppSettings(Section):
+    folder: Path | None = None
+    runtime: Literal["auto", "prebuilt", "native"] = "auto"

@@ -1,0 +1,131 @@
+"""Rows that judge answers: a chosen one beside a rejected one, or one answer marked good or bad."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tunecast.data.columns import BadRow, Pattern, as_text, cell, plain
+from tunecast.data.shapes import CHAT_COLUMNS, MARKS, PAIRS, SIDES, Columns, Conversation, Shapes, as_object, parsed
+from tunecast.errors import InputError
+
+GOOD = {"true", "1", "1.0", "yes", "good", "desirable", "positive"}
+BAD = {"false", "0", "0.0", "-1", "no", "bad", "undesirable", "negative"}
+_QUESTIONS = dict(reversed(PAIRS))
+"""Each column of questions, with one that may hold its answer."""
+
+
+@dataclass(frozen=True)
+class Judged(Conversation):
+    """It ends in the chosen answer, or the marked one."""
+
+    rejected: Conversation | None = None
+    good: bool = True
+
+
+@dataclass(frozen=True)
+class Judging:
+    """The settings that map a table's columns, beyond those of `Columns`."""
+
+    chosen: str | None = None
+    rejected: str | None = None
+    label: str | None = None
+
+
+class Preferences(Shapes):
+    """Pairs and, with `marked`, single answers too."""
+
+    def __init__(self, columns: Columns, judging: Judging, marked: bool) -> None:
+        super().__init__(Columns(columns.system))
+        self.marked = marked
+        given = {"prompt": columns.prompt, "completion": columns.response, **vars(judging)}
+        settings = {"completion": "response"}
+        self.mapping = {
+            name: Pattern(f"The phase's {settings.get(name, name)}", text) for name, text in given.items() if text
+        }
+
+    def _refuse_judged(self, row: dict[str, Any]) -> None:
+        pass
+
+    def fits(self, names: Iterable[str]) -> bool:
+        known = set(map(plain, names))
+        if any(pattern.missing(known) for pattern in self.mapping.values()):
+            return False
+        known |= set(self.mapping)
+        return known >= set(SIDES) or (self.marked and bool(known & set(MARKS)) and super().fits(known))
+
+    def misfit(self, names: Iterable[str], file: str) -> InputError:
+        names = [" ".join(name.split()) for name in names]
+        columns = f"Its columns are: {', '.join(name[:40] for name in names[:30])}."
+        for pattern in self.mapping.values():
+            if missing := pattern.missing(names):
+                return InputError(f"{pattern.setting} uses {{{missing[0]}}}, but {file} has no such column.\n{columns}")
+        wanted = "prompt, response and label" if self.marked else "prompt, chosen and rejected"
+        other = " Single answers marked good or bad take the method kto." * bool(set(map(plain, names)) & set(MARKS))
+        return InputError(
+            f"{file} has no {'marked answers' if self.marked else 'chosen and rejected answers'}. {columns}\n"
+            f'Map them in the phase with {wanted}, as in prompt: "{{{(names or ["question"])[0][:40]}}}".'
+            + other
+            * (not self.marked)
+        )
+
+    def read(self, row: Any) -> Judged:
+        if not isinstance(row := as_object(row), dict):
+            raise BadRow("it is not an object with named fields")
+        if all(isinstance(value, str) and plain(value) == plain(name) for name, value in row.items()):
+            raise BadRow("it repeats the header" if row else "it is empty")
+        replaced = {*self.mapping, *((*_QUESTIONS, *CHAT_COLUMNS) if "prompt" in self.mapping else ())}
+        mapped = {name: pattern.fill(row) for name, pattern in self.mapping.items()}
+        row = {name: value for name, value in row.items() if plain(name) not in replaced} | mapped
+        if self.marked and not set(map(plain, row)) >= set(SIDES):
+            shaped = self._conversation(row)
+            return Judged(shaped.messages, shaped.tools, good=_is_good(row))
+        chosen, rejected = (self._conversation(_answered(row, side)) for side in SIDES)
+        if chosen.messages[:-1] != rejected.messages[:-1]:
+            raise BadRow("chosen and rejected differ before their last answer")
+        return Judged(chosen.messages, chosen.tools, rejected)
+
+    def _conversation(self, row: dict[str, Any]) -> Conversation:
+        shaped = super().read(row)
+        if isinstance(shaped, str) or shaped.messages[-1]["role"] != "assistant":
+            raise BadRow("it does not end in an answer")
+        earlier = [each | {"untrained": True} if each["role"] == "assistant" else each for each in shaped.messages[:-1]]
+        return Conversation([*earlier, shaped.messages[-1]], shaped.tools)
+
+
+def _is_good(row: dict[str, Any]) -> bool:
+    mark = next((as_text(cell(row, name)).strip() for name in MARKS if cell(row, name) is not None), "")
+    if mark.lower() not in GOOD | BAD:
+        raise BadRow(f"its label is {mark[:40]!r}, and should be true or false")
+    return mark.lower() in GOOD
+
+
+def _answered(row: dict[str, Any], side: str) -> dict[str, Any]:
+    """The row as an ordinary one, with the answer of one side."""
+    answer = cell(row, side)
+    if not as_text(answer).strip() or answer == []:
+        raise BadRow(f"{side} is empty")
+    if isinstance(answer, str) and re.match(
+        r'\[?\s*\{\s*"(role|from|content)"\s*:.*"(role|content|value)"', answer, re.S
+    ):
+        answer = parsed(answer, side)
+    turns = answer if isinstance(answer, list) else [answer]
+    if not all(isinstance(each, dict) and ("role" in each or "from" in each) for each in turns):
+        turns = [{"role": "assistant", "content": as_text(answer)}]
+    given = {plain(name) for name, value in row.items() if value not in (None, "")}
+    rest = {
+        name: value for name, value in row.items() if plain(name) not in (*CHAT_COLUMNS, *(each for _, each in PAIRS))
+    }
+    if any(each.get("role", each.get("from")) in ("user", "human") for each in turns):
+        return rest | {"messages": turns}
+    if column := next((name for name in CHAT_COLUMNS if name in given), None):
+        if not isinstance(history := parsed(cell(row, column), column), list):
+            raise BadRow(f"{column} is not a list")
+        return rest | {"messages": history + turns}
+    if not (question := next((name for name, _ in PAIRS if name in given), None)):
+        raise BadRow("it has no prompt")
+    if isinstance(asked := cell(row, question), str) and re.match(r'\[\s*\{\s*"(role|content)"', asked):
+        rest = {name: value for name, value in rest.items() if plain(name) != question} | {
+            question: parsed(asked, question)
+        }
+    return rest | {_QUESTIONS[question]: [{"role": "assistant", **each} for each in turns]}

@@ -1,0 +1,39 @@
+"""What a phase aims at, beyond its recipe."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tunecast.checks.metrics import Metric
+from tunecast.config.phases import DEFAULTS, Phase
+from tunecast.store.content import unkeyed
+
+
+@dataclass(frozen=True)
+class Objective:
+    method: str
+    beta: float | None = None
+    loss_type: str | None = None
+    temperature: float | None = None
+    generations: int | None = None
+    max_tokens: int | None = None
+    reward: Metric | None = None
+    stops: tuple[int, ...] = unkeyed(default=())
+
+    @classmethod
+    def of(cls, phase: Phase, stops: list[int]) -> "Objective":
+        named = DEFAULTS[phase.method].keys() & cls.__dataclass_fields__
+        settings = {name: phase.setting(name) for name in named}
+        return cls(phase.method, reward=reward_of(phase), stops=tuple(stops), **settings)
+
+    @property
+    def trainer(self) -> Any:
+        from tunecast.stages.phase import preferring, rewarding
+
+        return {"dpo": preferring.Dpo, "orpo": preferring.Orpo, "kto": preferring.Kto, "grpo": rewarding.Grpo}[
+            self.method
+        ]
+
+
+def reward_of(phase: Phase) -> Metric | None:
+    """Named without its folder, so that its source is in the key and its place is not."""
+    return Metric.of(phase.reward.name.rpartition("/")[2], phase.reward.path) if phase.reward else None
