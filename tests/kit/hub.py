@@ -18,6 +18,8 @@ class Hub(http.server.ThreadingHTTPServer):
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.heads, self.private, self.gated, self.blobs = {}, {}, {}, set(), {}
 
+    failing = None
+
     def commit(self, repository, files):
         name = hashlib.sha1(repr((repository, files)).encode()).hexdigest()
         self.commits[name], self.heads[repository] = files, name
@@ -42,6 +44,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
         found = re.fullmatch(r"(?:/api/models|/api/datasets|/datasets)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
+        if hub.failing:
+            return self.reply({}, hub.failing)
         if not found or found[1] not in hub.heads:
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
         repository, action, revision, name = found.groups()
@@ -69,7 +73,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def do_PUT(self):
-        self.server.blobs[self.path.rpartition("/")[2]] = self.rfile.read(int(self.headers["Content-Length"]))
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path.endswith("/settings"):
+            self.server.private["/".join(self.path.split("/")[3:5])] = b"true" in body or b'"private"}' in body
+        else:
+            self.server.blobs[self.path.rpartition("/")[2]] = body
         self.reply({})
 
     def do_POST(self):
@@ -86,12 +94,17 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.reply({"error": "Invalid credentials"}, 401)
         if "/commit/" in self.path:
-            entries = [entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] != "header"]
-            files = {
-                each["path"]: hub.blobs[each["oid"]] if "oid" in each else base64.b64decode(each["content"])
-                for each in entries
-            }
-            commit = hub.commit(repository := "/".join(self.path.split("/")[3:5]), files)
+            entries = [entry for entry in map(json.loads, body.splitlines()) if entry["key"] != "header"]
+            files = dict(hub.files(repository := "/".join(self.path.split("/")[3:5])))
+            for each in entries:
+                value = each["value"]
+                if each["key"] == "deletedFile":
+                    del files[value["path"]]
+                else:
+                    files[value["path"]] = (
+                        hub.blobs[value["oid"]] if "oid" in value else base64.b64decode(value["content"])
+                    )
+            commit = hub.commit(repository, files)
             return self.reply({"commitOid": commit, "commitUrl": f"{hub.address}/{repository}/commit/{commit}"})
         asked = json.loads(body)
         if self.path.endswith("/repos/create"):

@@ -88,3 +88,34 @@ def test_a_file_too_large_for_the_hub_goes_in_parts(job, hub, gguf, tmp_path):
     for name, data in parts.items():
         (tmp_path / name).write_bytes(data)
     assert ggufs.tensor_bytes(tmp_path / min(parts)) == ggufs.tensor_bytes(gguf)
+
+
+def test_a_later_push_removes_only_what_tunecast_put_there_and_can_make_it_public(job, hub):
+    env = hub.env | {"HF_TOKEN": TOKEN}
+    hub.commit("me/tiny", {"old-Q8_0.gguf": b"a", "mine.gguf": b"b", ".tunecast-files.json": b'["old-Q8_0.gguf"]'})
+    hub.private["me/tiny"] = True
+    reply = tunecast("push", job, "--public", env=env)
+    assert reply["ok"], reply["error"]
+    assert {name for name in hub.files("me/tiny") if name.endswith(".gguf")} == {"mine.gguf", "tiny-F16.gguf"}
+    assert not hub.private["me/tiny"] and b"tiny-F16.gguf" in hub.files("me/tiny")[".tunecast-files.json"]
+
+
+@pytest.mark.full
+def test_a_fresh_machine_exports_a_finished_training_that_it_could_not_train(job, hub, model, tmp_path):
+    hub.commit("org/tiny", content(model))
+    assert tunecast("run", job, "model=org/tiny", "--no-prefect", env=hub.env)["ok"]
+    fresh = hub.env | {"HF_HOME": str(tmp_path / "wiped")}
+    reply = tunecast("run", job, "model=org/tiny", "train.processes=99999999", "--no-prefect", env=fresh)
+    assert reply["ok"] and {stage["status"] for stage in reply["stages"]} == {"cached"}, reply["error"]
+
+
+def test_a_half_filled_cache_is_not_the_list_of_files_for_good(job, hub, model, store):
+    hub.commit("org/tiny", content(model))
+    assert tunecast("preview", job, "model=org/tiny", env=hub.env)["ok"]
+    files.remove(store / "revisions")
+    (repository := job.parent / "hf" / "hub" / "models--org--tiny" / "refs").mkdir(exist_ok=True)
+    (repository / "main").write_text(hub.heads["org/tiny"])
+    hub.failing = 503
+    assert "holds no weights" in tunecast("preview", job, "model=org/tiny", env=hub.env)["error"]
+    hub.failing = None
+    assert tunecast("preview", job, "model=org/tiny", env=hub.env)["ok"]

@@ -393,11 +393,16 @@ def test_two_processes_give_the_adapter_of_one_at_the_same_effective_batch(job, 
 
 
 @pytest.mark.full
-def test_two_nodes_with_their_own_stores_give_the_adapter_of_one_and_node_0_exports(job, tmp_path):
+@pytest.mark.parametrize("second", ["own", "store"])
+def test_two_nodes_with_one_store_or_two_give_the_adapter_of_one_and_node_0_exports(job, tmp_path, second):
     alike = ["train.max_steps=12", "train.precision=fp32"]
     command = ["run", job, *alike, "train.nodes=2", f"train.main_address=127.0.0.1:{processes.free_port()}"]
     other, _ = programs.start(
-        *command, "train.node_rank=1", "--no-prefect", log=tmp_path / "log", env={"TUNECAST_STORE": str(tmp_path / "1")}
+        *command,
+        "train.node_rank=1",
+        "--no-prefect",
+        log=tmp_path / "log",
+        env={"TUNECAST_STORE": str(tmp_path / second)},
     )
     reply = programs.tunecast(*command, "--no-prefect")
     assert reply["ok"] and other.wait(120) == 0 and "Node 0 exports" in (tmp_path / "log").read_text()

@@ -90,3 +90,14 @@ def test_doctor_shows_the_machine_and_the_toolchain(tools):
     reply = tunecast("doctor")
     assert reply["toolchain"]["prebuilt runtime"] == "llama.cpp 9222" and "free" in reply["folders"]["store"]
     assert "not installed" in tunecast("doctor", env={"TUNECAST_TOOLS": "empty"})["toolchain"]["converter"]
+
+
+def test_a_discarded_checkpoint_leaves_nothing_in_a_trash(tmp_path):
+    from tunecast.stages.train import checkpoints
+
+    for step in (1, 2, 3):
+        (folder := tmp_path / f"checkpoint-{step}").mkdir()
+        (folder / "weights").write_bytes(b"x" * 100)
+    with (tmp_path / "checkpoint-1" / "weights").open("rb") as in_trash:
+        checkpoints.seal(folder, {})
+        assert in_trash.read() == b"" and len(list(tmp_path.glob("checkpoint-*"))) == 2

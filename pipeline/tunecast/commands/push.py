@@ -3,8 +3,10 @@
 The token comes from `hf auth login` or HF_TOKEN and is read only by `huggingface_hub`.
 """
 
+import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from tunecast import progress
 from tunecast.checks import any_file
@@ -17,6 +19,8 @@ from tunecast.store.published import published, require_as_written
 
 LARGEST_FILE = 48_000_000_000
 """The Hub takes files of up to 50 GB."""
+PUSHED = ".tunecast-files.json"
+"""In the repository: what the last push put there, which is all that a later one may remove."""
 WITH_ROWS = ("report.html", "report.json")
 """These quote held-out rows, so they go only when asked for."""
 
@@ -39,20 +43,48 @@ def push(config: Config, repository: str, public: bool, with_report: bool, large
         try:
             api = hub.HfApi()
             created = api.create_repo(repository, private=not public, exist_ok=True)
-            if not public and not api.model_info(created.repo_id).private:
+            found = api.model_info(created.repo_id)
+            if not (public or found.private):
                 raise InputError(f"{created.repo_id} exists and is public. Add --public to push to it.")
-            additions = [hub.CommitOperationAdd(name, path) for name, path in uploads.items()]
-            api.create_commit(created.repo_id, additions, commit_message=f"Publish {config.name}, checked by Tunecast")
+            present = {each.rfilename for each in found.siblings or ()}
+            earlier = (
+                json.loads(
+                    Path(
+                        api.hf_hub_download(created.repo_id, PUSHED, revision=found.sha, local_dir=folder)
+                    ).read_bytes()
+                )
+                if PUSHED in present
+                else []
+            )
+            stale = present.intersection(earlier) - uploads.keys()
+            if public and found.private and (quoting := sorted(present.intersection(WITH_ROWS) - uploads.keys())):
+                raise InputError(
+                    f"{created.repo_id} has {quoting[0]} in its history, which quotes rows. Push to a new repository."
+                )
+            changes: list[Any] = [hub.CommitOperationAdd(name, path) for name, path in uploads.items()]
+            changes += [
+                hub.CommitOperationAdd(PUSHED, json.dumps(sorted(uploads)).encode()),
+                *map(hub.CommitOperationDelete, sorted(stale)),
+            ]
+            api.create_commit(created.repo_id, changes, commit_message=f"Publish {config.name}, checked by Tunecast")
+            if public and found.private:
+                api.update_repo_settings(created.repo_id, private=False)
+            if others := sorted(name for name in present - stale - uploads.keys() if name.endswith(".gguf")):
+                progress.say(
+                    f"{others[0]} in the repository is not of this release. Tunecast has no record of it, so it stays."
+                )
         except InputError:
             raise
         except hub.errors.HFValidationError as error:
             raise InputError(f"{repository} is not a repository name. Write it as USER/NAME.") from error
         except Exception as error:  # noqa: BLE001 (the hub's HTTP client differs between versions)
             status = getattr(getattr(error, "response", None), "status_code", None)
+            said = " ".join(str(getattr(error, "server_message", None) or type(error).__name__).split())[:300]
             if status in (401, 403):
-                raise InputError(f"The Hub refused the token for {repository}. It needs write access there.") from None
+                raise InputError(f"The Hub refused the token for {repository}, with {status}: {said}") from None
+            again = " Try again." * (status is None or status == 429 or status >= 500)
             raise StageError(
-                f"The push to {repository} failed ({status or type(error).__name__}). Try again."
+                f"The push to {repository} failed, with {status or 'no answer'}: {said.rstrip('.')}.{again}"
             ) from None
     return str(created)
 

@@ -107,7 +107,9 @@ def own_runtime(own: Path) -> Runtime:
 
 
 def has_nvidia() -> bool:
-    return platform.system() == "Linux" and Path("/dev/nvidiactl").exists() and bool(shutil.which("nvidia-smi"))
+    """WSL 2 has the second device in place of the first."""
+    devices = any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg"))
+    return platform.system() == "Linux" and devices and bool(shutil.which("nvidia-smi"))
 
 
 def is_ready(folder: Path) -> bool:

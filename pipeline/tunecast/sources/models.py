@@ -105,6 +105,9 @@ def find(name: str, store: Store, *, revision: str | None = None, fetch: bool = 
             return ModelSource(name, None)
         pinned = _resolve(name, revision)
         store.write_note(note, pinned)
+    elif fetch and pinned.get("from_cache"):
+        pinned = _resolve(name, pinned["commit"])
+        store.write_note(note, pinned)
     folder = _snapshot(name, pinned["commit"])
     if not _complete(folder, pinned["files"], SMALL_FILES):
         if not fetch:
@@ -130,12 +133,13 @@ def _resolve(name: str, revision: str | None) -> dict[str, Any]:
         info = hub.model_info(name, revision=revision)
         return {"model": name, "commit": info.sha, "files": [file.rfilename for file in info.siblings or ()]}
     except Exception as error:  # the hub's HTTP client, and so its exceptions, differ between versions
-        # Without a network, a model that is already in the Hugging Face cache will do.
+        # Without a network, a model that is in the Hugging Face cache will do, until its files can be listed.
         for file in ("config.json", "adapter_config.json"):
             cached = hub.try_to_load_from_cache(name, file, revision=revision) if _unreachable(error) else None
             if isinstance(cached, str):
                 folder = Path(cached).parent
-                return {"model": name, "commit": folder.name, "files": [path.name for path in folder.iterdir()]}
+                listed = [path.name for path in folder.iterdir()]
+                return {"model": name, "commit": folder.name, "files": listed, "from_cache": True}
         raise hub_error(name, error) from error
 
 
@@ -164,6 +168,8 @@ def hub_error(name: str, error: Exception) -> InputError | StageError:
         return StageError(f"No space left to download {name}. Free some, or set HF_HOME to a larger disk.")
     if _unreachable(error):
         return StageError(f"Cannot download {name} from the hub ({type(error).__name__}). Check the network.")
+    if _status(error) == 429:
+        return StageError(f"The hub is limiting requests, so {name} is not downloaded. Wait a few minutes, or log in.")
     if type(error).__name__ == "GatedRepoError":
         return InputError(
             f"{name} is gated. Accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN."

@@ -1,5 +1,6 @@
 """Estimates disk and memory before training, so that they do not run out after it."""
 
+import importlib.util
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from tunecast.errors import InputError
 from tunecast.llamacpp import toolchain
 from tunecast.stages.values import Sizes
 from tunecast.store.artifacts import Store
+
+TRACKERS = ("wandb", "tensorboard", "mlflow", "comet_ml", "clearml", "dvclive", "swanlab", "trackio")
 
 
 def disk(config: Config, store: Store, sizes: Sizes, to_download: bool) -> list[tuple[Path, float, int]]:
@@ -82,3 +85,10 @@ def gpu_memory() -> list[int]:
         for line in subprocess.run(query, capture_output=True, text=True).stdout.split()
         if line.isdigit()
     ]
+
+
+def check_trackers(config: Config) -> None:
+    for name in config.train.report_to:
+        modules = {"tensorboard": ("tensorboard", "tensorboardX")}.get(name, (name,))
+        if name in TRACKERS and not any(map(importlib.util.find_spec, modules)):
+            raise InputError(f"train.report_to names {name}, which is not installed. Install it, or take it out.")

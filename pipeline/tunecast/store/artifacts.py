@@ -174,6 +174,11 @@ class Store:
             if held and artifact.manifest.scratch:
                 self.remove(artifact.path)
 
+    def drop_checkpoints(self, finished: Artifact) -> None:
+        if not self.read_only:
+            with contextlib.suppress(FileNotFoundError):
+                files.discard(self.root / "checkpoints" / finished.manifest.key)
+
     def remove(self, path: Path) -> None:
         if not self.read_only:
             files.remove(path)

@@ -42,6 +42,14 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def discard(folder: Path) -> None:
+    """Emptied first, since on Google Drive a deleted file goes to the trash and still counts against the quota."""
+    for file in listing(folder).values():
+        if not file.is_symlink() and file.stat().st_nlink == 1:
+            os.truncate(file, 0)
+    remove(folder)
+
+
 @contextlib.contextmanager
 def building(target: Path) -> Iterator[Path]:
     """An empty folder that becomes `target` if the block finishes. The caller holds a lock on `target`."""

@@ -141,7 +141,7 @@ def train_further(run: Run, turn: Turn, rows: Prepared, tuned: Tuned, tokenizer:
         made = run.obtain(stage)
     else:
         made = _stored(run, turn, rows, stage)
-    run.store.remove(run.store.root / "checkpoints" / made.manifest.key)
+    run.store.drop_checkpoints(made)
     record = (
         recorded.after_phase(run, turn.phase, tuned.record, rows.dataset, tokenizer, data, made)
         if rows.dataset

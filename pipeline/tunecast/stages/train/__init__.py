@@ -1,5 +1,6 @@
 """Trains the adapter. No library version is in its key, so no upgrade ever costs the training."""
 
+import dataclasses
 import gc
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,7 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
     def prepare() -> None:
         resources.check_disk(config, run.store, architecture.facts, stage().base.digest == UNKNOWN)
         resources.check_memory(config, architecture.facts)
+        resources.check_trackers(config)
         source.model.weights(fetch=True)
         expect_checks(run, architecture, data)
         if config.train.keep_best and not data.facts.held_out:
@@ -65,10 +67,11 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
             # Its key needs the base's hash, and what a training would need is no reason to refuse a finished one.
             source.model.weights(fetch=True)
         run.before(stage(), prepare)
-        adapter = run.obtain(stage())
+        rank = config.train.node_rank if run.request.redo == "train" or not run.has(stage()) else 0
+        adapter = run.obtain(dataclasses.replace(stage(), other_node=rank or None))
     else:
         adapter = _stored(run, source, Train.of(run, source, source.base(run).weights, tokenizer, data))
-    run.store.remove(run.store.root / "checkpoints" / adapter.manifest.key)
+    run.store.drop_checkpoints(adapter)
     record = None
     if source.train:
         record = records.RunRecord(
@@ -125,6 +128,8 @@ class Train(Stage[TrainFacts]):
     """With `keep_best`, the held-out rows decide the adapter, and so does how often they are looked at."""
     chosen_every: int | None = None
     sight: Sight | None = None
+    other_node: int | None = None
+    """A later node keeps nothing, and must not lock or build the first one's folder in a shared store."""
 
     @classmethod
     def of(cls, run: Run, source: Source, weights: Content, tokenizer: Tokenizer, data: Data) -> "Train":
@@ -160,7 +165,7 @@ class Train(Stage[TrainFacts]):
             tokenizer=self.tokenizer.path,
             recipe=self.settings.in_passes_of(self.micro_batch),
             machine=self.machine,
-            checkpoints=self.checkpoints / self.id.partition("/")[2],
+            checkpoints=self.checkpoints / dataclasses.replace(self, other_node=None).id.partition("/")[2],
         )
 
     def run(self, out: Path, log: Path) -> TrainFacts:

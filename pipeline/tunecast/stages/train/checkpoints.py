@@ -25,7 +25,7 @@ def _hashes(checkpoint: Path) -> dict[str, str]:
 def seal(checkpoint: Path, facts: dict[str, Any]) -> None:
     files.write_json(checkpoint / SEAL, {"files": _hashes(checkpoint), **facts})
     for old in _newest_first(checkpoint.parent)[KEPT:]:
-        files.remove(old)
+        files.discard(old)
 
 
 def last_whole(folder: Path) -> tuple[Path, dict[str, Any]] | None:
@@ -35,5 +35,5 @@ def last_whole(folder: Path) -> tuple[Path, dict[str, Any]] | None:
         if sealed and sealed["files"] == _hashes(checkpoint):
             return checkpoint, sealed
         progress.say(f"{checkpoint.name} is incomplete or damaged, so it is not used.")
-        files.remove(checkpoint)
+        files.discard(checkpoint)
     return None

@@ -10,6 +10,7 @@ import transformers
 
 from tunecast import progress
 from tunecast.data.packed import Tokens
+from tunecast.errors import StageError
 from tunecast.stages.train import checkpoints
 
 
@@ -47,6 +48,11 @@ class Watcher(transformers.TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # accelerate does not notice when a fused optimizer skips a step, but the loss scale drops.
         self.facts["skipped_steps"] += self._loss_scale() < self._scale
+        if self._loss_scale() < 1:
+            raise StageError(
+                f"Gradients overflow fp16 even unscaled: {self.facts['skipped_steps']} of {state.global_step} steps "
+                "were skipped. Set train.precision to bf16 or fp32."
+            )
         last = state.global_step >= state.max_steps
         if last or (self.eval_steps and state.global_step % self.eval_steps == 0):
             self._measure()
