@@ -1,5 +1,6 @@
 """Going on from a training: more rows, preferences and rewards."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -131,13 +132,7 @@ def test_a_file_that_lacks_a_faint_last_phase_fails(job, monkeypatch):
     real, first = Merge.write, Path(shutil.copytree("out/adapter", "first"))
 
     def without_the_phase(self, *rest):
-        return real(
-            Merge(
-                **{name: getattr(self, name) for name in self.__dataclass_fields__}
-                | {"adapter": type(self.adapter)("", first)}
-            ),
-            *rest,
-        )
+        return real(dataclasses.replace(self, adapter=dataclasses.replace(self.adapter, path=first)), *rest)
 
     monkeypatch.setattr(Merge, "write", without_the_phase)
     result = tunecast.run(phased(job, pairs(max_steps=3, learning_rate=0.001)), check=False)

@@ -41,6 +41,9 @@ class Pending:
     def __getattr__(self, name: str) -> Any:
         raise NotYet(self._step)
 
+    def __getitem__(self, index: Any) -> Any:
+        raise NotYet(self._step)
+
 
 class WorkToDo(Exception):
     """A stage is not cached, and the request allows no work."""
