@@ -23,6 +23,7 @@ class Layout:
     closing: ClassVar[str]
     server_options: ClassVar[tuple[object, ...]] = ("--image-min-tokens", 1, "--image-max-tokens", 16384)
     """Under these, llama-server leaves an image of the right size as it is."""
+    wrong_in_prebuilt: ClassVar[str | None] = None
 
     config: dict[str, Any]
     settings: dict[str, Any]
@@ -71,6 +72,7 @@ class Qwen(Layout):
 
 class Gemma4(Layout):
     processor, opening, closing = "Gemma4ImageProcessorPil", "<|image>", "<image|>"
+    wrong_in_prebuilt = "lets an image's tokens see later ones in every layer, which Gemma 4 does not"
 
     @property
     def side(self) -> int:

@@ -26,7 +26,7 @@ from tunecast.outcome import Findings, StageResult
 from tunecast.sources.models import read_settings
 from tunecast.stages.adapter import take_in
 from tunecast.stages.adapter.fit import FitAdapter
-from tunecast.stages.data import Data
+from tunecast.stages.data import Data, sight_of
 from tunecast.stages.rehearse.trial import Shrink, Trial, TrialRun, Tuning, refusal
 from tunecast.stages.source import Source
 from tunecast.stages.stamp import Serving
@@ -52,6 +52,7 @@ def rehearse(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None) 
     architecture = _build(run, source)
     vocabulary = _prove(run, source, tokenizer, architecture)
     _try_copy(run, source)
+    _try_sight(run, source, tokenizer, data)
     _serve(run, tokenizer, vocabulary, data)
     return Rehearsal(architecture, vocabulary)
 
@@ -124,6 +125,19 @@ def _try_copy(run: Run, source: Source) -> None:
             f"The file needs a recent llama.cpp, and is checked with {tools.runtime.version}: {found.rstrip('.')}. "
             "Expect Ollama 0.24 and older not to run it either. `tunecast ollama` tries it in yours."
         )
+
+
+@step("preflight")
+def _try_sight(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None) -> None:
+    sight = sight_of(run, source, tokenizer.path / "tokenizer", data) if source.sees else None
+    if not (sight and sight.layout.wrong_in_prebuilt):
+        return
+    problem = f"{toolchain.prebuilt().version} {sight.layout.wrong_in_prebuilt}."
+    if _may_go_native(run):
+        run.tools.require_native()
+    if run.tools.runtime == toolchain.prebuilt():
+        raise InputError(f"{problem}{_build_advice(run)}")
+    run.tell(f"With images the file needs a recent llama.cpp: {problem}")
 
 
 @step("preflight")
