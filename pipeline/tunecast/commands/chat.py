@@ -44,7 +44,7 @@ class Target:
         if isinstance(source, Mapping | Config) or not str(source).lower().endswith(".gguf"):
             config = load_config(source, overrides)
             file = published_file(config, report := published(config), quant)
-            if projector := report.projector and report.projector.path:
+            if projector := report.projector.path if report.projector else None:
                 require_as_written(config, projector.name)
         elif overrides or quant:
             raise InputError(f"{source} is a GGUF, so it takes neither --quant nor key=value settings.")

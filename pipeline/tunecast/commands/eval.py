@@ -56,7 +56,7 @@ def _evaluate(config: Config, rows: str, output: Path | None, album: Path) -> Re
     target = Target.find(config, (), None)
     sight = eyes.sight if (eyes := target.eyes(album)) else None
     chat = sight.chat if sight else Chat.load(config.output / "tokenizer")
-    examples = _examples(config, chat, found, result, sight and sight.album)
+    examples = _examples(config, chat, found, result, sight.album if sight else None)
     answered = [each for each in examples if each.answer is not None]
     chosen = [metric for metric in named_metrics(config) if metric.name != paired.LOSS]
     chosen += [

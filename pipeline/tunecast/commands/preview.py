@@ -112,8 +112,8 @@ def _add_phase(result: Preview, config: Config, turn: Turn, chat: Chat, shown: i
         marks: Any = (
             ("chosen", "rejected")
             if "rejected_ids" in example
-            else [{True: "good", False: "bad"}.get(example.get("good"))] * len(samples)
-        )  # type: ignore[arg-type]
+            else [{True: "good", False: "bad"}.get(example.get("good", ""))] * len(samples)
+        )
         for sample, mark in zip(samples, marks, strict=True):
             result.lengths[len(sample.ids)] = result.lengths.get(len(sample.ids), 0) + 1
             if shown is None or number < shown:

@@ -247,7 +247,7 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     for phase in phases:
         phase |= {key: local_or_remote(phase[key]) for key in ("data", "eval") if key in phase}
         phase |= {"reward": metrics([phase["reward"]])[0]} if "reward" in phase else {}
-    for train in filter(lambda each: isinstance(each, dict), (settings.get("train"), *phases)):
+    for train in (each for each in (settings.get("train"), *phases) if isinstance(each, dict)):
         for other, ours in OTHER_NAMES.items():
             if other in train and ours not in train:
                 train[ours] = train.pop(other)

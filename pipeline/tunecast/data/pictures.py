@@ -24,7 +24,7 @@ _PARTS = ("image", "image_url", "input_image")
 def listed(row: Any) -> list[Any]:
     """The images in a row's own `images` or `image` column."""
     named = row.items() if isinstance(row, dict) else ()
-    found = next((value for name, value in named if value and plain(name) in LISTS), [])
+    found: Any = next((value for name, value in named if value and plain(name) in LISTS), [])
     found = parsed(found, "images") if isinstance(found, str) and found.lstrip().startswith('["') else found
     return found if isinstance(found, list) else [found]
 

@@ -152,7 +152,7 @@ def histogram(lengths: dict[int, int], bins: int = 8) -> list[tuple[str, int]]:
 
 
 def preview(result: Rows) -> str:
-    parts = []
+    parts: list[str] = []
     for sample in result.samples:
         text = sample.text
         for start, end in reversed(sample.spans):

@@ -82,7 +82,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
         return render
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         kept, size = [], 0
         for piece in pieces:
             _limit(size := size + len(piece))
@@ -99,7 +99,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 _limit(len(str(many)) * times)
         return super().call_binop(context, operator, left, right)
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
         if isinstance(subject := getattr(function, "__self__", None), str):
             _foresee(function.__name__, subject, arguments)
         return super().call(context, function, *arguments, **named)

@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 from tunecast.data.readers import json_rows, sheets, workbooks
@@ -107,7 +107,7 @@ def _parquet(raw: IO[bytes]) -> Iterator[Row]:
         yield number, without_nulls(with_label_names(row, labels))
 
 
-_TEXT_READERS = {
+_TEXT_READERS: dict[str, Callable[[Any, IsHeader], Iterator[Row]]] = {
     **dict.fromkeys((".csv", ".tsv"), lambda text, is_header: sheets.delimited(limited_lines(text), is_header)),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), lambda text, _: json_rows.read(text)),
     ".txt": _plain_text,

@@ -17,7 +17,7 @@ from tunecast.store.content import Content
 
 @step("convert")
 def convert(run: Run, merged: Merged, rehearsal: Rehearsal, projector: File | None = None) -> File:
-    half = dataclasses.replace(converted(run, merged, rehearsal), eyes=projector and projector.eyes)
+    half = dataclasses.replace(converted(run, merged, rehearsal), eyes=projector.eyes if projector else None)
     _free(run, half.chain[:-1])
     return half
 

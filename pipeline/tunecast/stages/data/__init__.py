@@ -129,7 +129,9 @@ class PrepareData(Stage[DataFacts]):
     def run(self, out: Path, log: Path) -> DataFacts:
         sight = self.sight and dataclasses.replace(self.sight, album=Album(out / IMAGES))
         chat = sight.chat if sight else Chat.load(self.tokenizer.path)
-        walk = Walk(chat, self.columns, self.max_length, self.strict, self.train_on_prompt, sight and sight.album)
+        walk = Walk(
+            chat, self.columns, self.max_length, self.strict, self.train_on_prompt, sight.album if sight else None
+        )
         held_out, stand_ins = Shuffled(HELD_OUT_KEPT), Shuffled(STAND_INS)
         stops: set[int] = set()
         for row in walk.rows(self.eval) if self.eval else ():

@@ -89,7 +89,7 @@ class Blocks:
             bits = (codes & (2**plane.bits - 1)).reshape(len(self.data), -1, 8 // plane.bits, plane.stride)
             groups = numpy.bitwise_or.reduce(bits << numpy.arange(0, 8, plane.bits, dtype="uint8")[:, None], 2)
             self.data[:, self._bytes(plane)] = groups.reshape(len(self.data), -1)
-            codes = codes >> plane.bits
+            codes = codes >> numpy.uint8(plane.bits)
 
     def factors(self) -> NDArray[numpy.float32]:
         """Each block's `d` and `dmin`, which is 0 in a type that has none."""

@@ -37,15 +37,14 @@ class Feedback:
         parts = zip(
             *(each.split(max(1, WEIGHTS_AT_ONCE // exact.shape[1])) for each in (exact, slopes, offsets)), strict=True
         )
-        codes = [
-            self._codes(*(each.to(device).T.contiguous() for each in part), levels).cpu().numpy() for part in parts
-        ]
+        turned = ([each.to(device).T.contiguous() for each in part] for part in parts)
+        codes = [self._codes(levels, *part).cpu().numpy() for part in turned]
         blocks.set_codes(numpy.concatenate(codes).reshape(len(blocks.data), -1))
 
     def _codes(
-        self, exact: torch.Tensor, slopes: torch.Tensor, offsets: torch.Tensor, levels: torch.Tensor
+        self, levels: torch.Tensor, exact: torch.Tensor, slopes: torch.Tensor, offsets: torch.Tensor
     ) -> torch.Tensor:
-        """Each argument but the last has an input, or a run of them, in each row."""
+        """Each argument but the first has an input, or a run of them, in each row."""
         runs, borders = self._order // RUN, (levels[1:] + levels[:-1]) / 2
         errors = exact[self._order] - offsets[runs]
         codes = torch.empty(exact.shape, dtype=torch.uint8, device=exact.device)

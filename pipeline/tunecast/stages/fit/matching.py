@@ -81,6 +81,6 @@ class Index:
     def vector(self, weight: torch.Tensor) -> tuple[str, float] | None:
         """Its tensor, and what the converter added: some families' norms count from 1."""
         for added in (0.0, 1.0):
-            if len(names := self._vectors.get((weight.float() + added).numpy().tobytes(), ())) == 1:
+            if len(names := self._vectors.get((weight.float() + added).numpy().tobytes(), [])) == 1:
                 return names[0], added
         return None

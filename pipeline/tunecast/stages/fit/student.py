@@ -75,7 +75,7 @@ class Matrix:
                 self.scaled[part.tensor] = Scaled(file.blocks(part), len(part.rows), self._device)
             else:
                 self._fixed[part.tensor] = file.values(part.tensor, part.rows).to(self._device)
-        weights = gguf.GGML_QUANT_SIZES[file.tensors[self.parts[0].tensor].kind][0]
+        weights = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(file.tensors[self.parts[0].tensor].kind)][0]
         self.activation_block = weights if weights > 1 else 0
 
     def _rows(self, part: Part) -> torch.Tensor:

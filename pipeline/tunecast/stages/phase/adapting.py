@@ -74,4 +74,4 @@ class Adapted(Stepping):
         measured = getattr(self, "_metrics", {}).get("train", {})
         for name in measured.keys() - set(LOGGED):
             del measured[name]
-        super().log(logs, *more)  # type: ignore[misc]
+        super().log(logs, *more)

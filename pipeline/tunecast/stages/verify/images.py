@@ -28,7 +28,7 @@ def check(server: Server, sight: Sight | None, rows: Sequence[ReferenceRow], raw
     findings.add("image tokens", next(wrong, None), "images take as many tokens as in training")
 
     server.resizes = True
-    drift = []
+    drift: list[float] = []
     for row, raw in seen:
         own = readings.along(server, row.example.prompt_ids, row.example.answer_ids[: len(row.top_ids)])
         drift += map(scores.divergence, *(each.at(row.top_ids).log_probabilities for each in (raw, own)))
