@@ -133,6 +133,7 @@ def test_a_failure_names_the_first_stage_that_changed_the_model(job, gguf, monke
         assert "more like the base" in result.error
 
 
+@pytest.mark.full
 def test_merging_onto_the_original_weights_is_reported_as_drift(job, monkeypatch):
     result = tunecast.run(job, ["merge.onto=original", "train.max_steps=12"])
     assert result.files[0].kl == pytest.approx(result.models["merged"].kl, rel=0.2) and result.files[0].kl > 0.0005
@@ -184,6 +185,7 @@ def test_kl_equals_its_definition_and_is_never_negative():
     assert scores.divergence(numpy.log(p[:2]), numpy.log(q[:2])) == pytest.approx((p * numpy.log(p / q)).sum())
 
 
+@pytest.mark.full
 def test_a_server_that_runs_out_of_memory_is_no_verdict_on_the_file(job, executed, monkeypatch):
     from tunecast import processes
 

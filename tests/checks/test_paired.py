@@ -62,3 +62,8 @@ def test_a_lower_loss_alone_is_no_help_where_there_is_a_task_metric_but_a_higher
     assert paired.tuning(paired.compare_all(low, high), ["exact_match"]) == "hurt"
     assert paired.tuning(paired.compare_all({"loss": high["loss"]}, {"loss": low["loss"]}), []) == "helped"
     assert paired.tuning(paired.compare_all({}, low), ["exact_match"]) == "unmeasured"
+
+
+def test_a_drop_whose_interval_excludes_zero_is_not_called_noise():
+    found = paired.compare("exact_match", [1] * 23 + [0] * 11 + [1] * 166, [0] * 23 + [1] * 177)
+    assert found.interval[1] < 0 and found.finding == "worse"

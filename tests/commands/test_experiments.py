@@ -74,6 +74,7 @@ def test_init_chooses_for_this_model_and_this_data_and_says_why(base, rows, rate
     assert any("too few to tell" in warning for warning in warnings) == (rows == 30)
 
 
+@pytest.mark.full
 def test_chat_takes_a_gguf_a_system_prompt_messages_and_the_original(job, gguf):
     reply = programs.tunecast("chat", job, "-p", "My card is late.", "--compare")
     assert reply["messages"][-1]["content"] == "wait" != reply["original_messages"][-1]["content"]

@@ -58,13 +58,19 @@ def plain(once, smollm, tools):
     return once("plain", convert)
 
 
+@pytest.mark.full
 def test_a_sound_file_from_the_plain_converter_passes(plain):
     assert tunecast.verify(plain / "plain.gguf").ok
     reply = programs.tunecast("verify", plain / "plain.gguf", "--against", plain)
     assert (reply["status"], reply["not_run"]) == (0, []) and reply["files"][0]["kl"] < 0.001
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+QUICK = ("merges removed", "pre-tokenizer wrong")
+
+
+@pytest.mark.parametrize(
+    "fault", [pytest.param(each, marks=[pytest.mark.full] * (each not in QUICK)) for each in FAULTS]
+)
 def test_a_broken_file_fails_with_its_cause_and_passes_after_repair(plain, smollm, tmp_path, fault):
     changes, cause, seen_alone = FAULTS[fault]
     tokenizer = shutil.copytree(
@@ -78,6 +84,7 @@ def test_a_broken_file_fails_with_its_cause_and_passes_after_repair(plain, smoll
     assert ggufs.tensor_bytes(tmp_path / "mended.gguf") == ggufs.tensor_bytes(plain / "plain.gguf")
 
 
+@pytest.mark.full
 def test_other_weights_fail_against_the_model(gguf, model):
     assert "probabilities" in [check.name for check in tunecast.verify(gguf, against=model).failures]
 

@@ -335,7 +335,7 @@ def test_init_writes_a_config_that_previews(model):
     "name, content",
     [
         ("a.jsonl", '{"id": 1, "system_prompt": "Be a helpful one.", "question": "ask", "response": "say"}'),
-        ("a.jsonl", '{"prompt": "ask", "chosen": "say", "rejected": "no"}\n{"prompt": "\\ud83d", "chosen": "x"}'),
+        ("a.jsonl", '{"prompt": "ask", "chosen": "say", "rejected by": "no"}\n{"prompt": "\\ud83d", "chosen": "x"}'),
         ("a.csv", "category,message,reply\nbilling,ask,say\n"),
         ("a.csv", "Exported 2024-01-01, by Anna\n\nTicket,Team\nask,say\n"),
         ("a.csv", 'March, draft\nno,"Customer\'s\nmessage",Reply: final\n1,ask,say\n'),

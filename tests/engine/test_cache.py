@@ -117,7 +117,7 @@ def test_a_library_bump_that_gives_the_same_bytes_stops_there(job, executed, mon
     assert planned == dict.fromkeys(("tokenizer", "preflight"), f"transformers {real('transformers')} → 5.0.1")
     assert executed == []
     tunecast.run(job)
-    assert executed == ["tokenizer", "architecture"]
+    assert executed == ["tokenizer", "architecture", "shrink", "trial"]
 
 
 def test_plan_names_the_setting_that_would_train_again(job, executed):
@@ -148,6 +148,7 @@ def test_export_never_trains(job, executed):
     assert executed == []
 
 
+@pytest.mark.full
 def test_editing_the_held_out_rows_does_not_train(job, executed):
     overrides = [f"data.eval={tiny.write_table(job.parent / 'test.csv', tiny.ROWS[:9])}", "train.max_steps=2"]
     result = tunecast.run(job, overrides, until="reference")

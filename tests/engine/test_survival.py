@@ -105,7 +105,8 @@ def test_a_kill_at_a_random_moment_changes_nothing(unbroken, tmp_path, seed):
     kill_and_finish(unbroken, tmp_path / "run", chance.choice(STAGES), chance.random())
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_a_checkpoint_and_leaves_no_process(job, tmp_path, store, number):
     process, mark = programs.start("run", job, "train.max_steps=99999", log=tmp_path / "log")
     programs.wait_for(lambda: "99999 steps" in (tmp_path / "log").read_text())

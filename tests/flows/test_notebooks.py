@@ -44,6 +44,7 @@ def test_the_quick_start_compares_two_settings_and_exports(model, tmp_path):
     assert (tmp_path / "outputs" / "quickstart" / "quickstart-Q4_K_M.gguf").exists()
 
 
+@pytest.mark.full
 def test_the_rescue_notebook_repairs_a_file_and_exports_an_adapter(job, gguf, tmp_path):
     broken, out = ggufs.rewritten(gguf, tmp_path / "broken.gguf", {fields.MERGES: None}), tmp_path / "out"
     found, mended, exported = shown(

@@ -11,6 +11,7 @@ from kit import programs
 from releases.surface import surface
 
 import tunecast
+from tunecast.config.phases import Phase
 from tunecast.config.sections import TrainSettings
 from tunecast.data.shapes import Columns
 from tunecast.engine import stage
@@ -20,10 +21,13 @@ from tunecast.sources.tables import DataFile
 from tunecast.stages.adapter import ImportAdapter
 from tunecast.stages.convert import Convert
 from tunecast.stages.data import PrepareData
+from tunecast.stages.fit import Fit
 from tunecast.stages.gate import ScoreForGate
 from tunecast.stages.imatrix import Imatrix
 from tunecast.stages.lora import ConvertLora
 from tunecast.stages.merge import Merge
+from tunecast.stages.phase import TrainPhase
+from tunecast.stages.phase.objective import Objective
 from tunecast.stages.publish import Bundle, Entry
 from tunecast.stages.quantize import Quantize
 from tunecast.stages.reference import RecordReference
@@ -96,6 +100,20 @@ def test_every_kind_of_stage_keeps_its_cache_key(monkeypatch):
         "lora/cb6f91b829d73d39ad57b5f76bfe4460",
         "gate/7c6951dd2d66c15abbc42a0099787d9b",
         "publish/a4a513f87157f3f8116a2c3e65a09811",
+    ]
+
+
+def test_a_phase_and_a_fit_keep_their_cache_keys():
+    a, b, c, d = (Content(letter * 32, Path()) for letter in "abcd")
+    unkeyed = dict.fromkeys(("micro_batch", "machine", "name", "tokenizer", "held_out", "checkpoints"))
+    found = []
+    for phase in (Phase(method="dpo", data="a"), Phase(method="grpo", data="a", reward="chrf")):
+        aims = phase.over(TrainSettings()).recipe(), Objective.of(phase, [2])
+        found.append(TrainPhase(a, Base(b, "nf4"), 512, c, d, *aims, **unkeyed).id)
+    assert [*found, Fit(a, "Q2_K", b, c, d, False, "cpu", Path()).id] == [
+        "phase/5b9995a587d116fe61d37562322aec6a",
+        "phase/b1ad1975993663b5912b9d8f90f28786",
+        "fit/bf14a50820af426a0a1f66a28d87b533",
     ]
 
 

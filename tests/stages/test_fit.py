@@ -96,6 +96,7 @@ def test_a_fit_gives_a_nearer_file_of_the_same_size_and_survives_gc(fitted, exec
     assert published(fitted) == before and "fitted" in executed and not {"fit", "lesson"} & set(executed)
 
 
+@pytest.mark.full
 def test_a_stopped_fit_resumes_to_the_same_bytes_and_predicts_what_llama_cpp_gives(fitted, monkeypatch):
     before, real, calls = published(fitted), fitting.Fitting._divergences, []
 
@@ -130,6 +131,7 @@ def test_a_fit_that_harms_is_not_kept(fitted, monkeypatch):
     assert result.files[0].kl_before_fit is None and "did not clearly help" in result.files[0].unfitted
 
 
+@pytest.mark.full
 def test_auto_says_what_a_fit_would_cost_and_a_file_with_no_rows_says_so(fitted, executed):
     [file] = tunecast.export(fitted, ["export.fit=auto"]).files
     assert "times the training's work" in file.unfitted and "fit" not in executed

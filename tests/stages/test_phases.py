@@ -108,6 +108,7 @@ def test_an_adapter_goes_on_with_more_rows_and_says_so_when_it_does_not(job, exe
     assert result.phases[0].comparisons[0].before != pytest.approx(result.models["base"].loss, rel=0.05)
 
 
+@pytest.mark.full
 def test_a_later_phase_trains_nothing_before_it_and_the_store_knows_phases(preferred, executed):
     first = json.loads(preferred.read_text())["phases"][0]
     phased(preferred, first, pairs("orpo", max_steps=2))
@@ -199,6 +200,7 @@ def test_a_dpo_step_has_the_loss_and_gradients_of_plain_trl(job, model, monkeypa
         torch.testing.assert_close(grad, plain.model.get_parameter(name).grad, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.full
 def test_training_on_a_merged_qlora_model_stops_before_it_erases_the_tuning(job, executed):
     tunecast.run(job, ["train.max_steps=3", "train.learning_rate=5e-4", "verify.original_minutes=0"], until="merge")
     merged = tunecast.plan(job, ["train.max_steps=3", "train.learning_rate=5e-4", "verify.original_minutes=0"])

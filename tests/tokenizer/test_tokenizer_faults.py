@@ -102,7 +102,7 @@ def test_the_export_loads_with_equal_ids_in_every_library_generation(smollm, tmp
         assert dict(zip(ids, found, strict=True)) == ids
 
 
-@pytest.mark.parametrize("generation", ["4.44", "4.57", "1.0"])
+@pytest.mark.parametrize("generation", ["4.44", pytest.param("4.57", marks=pytest.mark.full), "1.0"])
 def test_the_bytes_are_the_same_whichever_library_is_installed(smollm, tmp_path, generation):
     code = "import sys, pathlib; from tunecast.tokenizer import definition as d, serialization as s;"
     done = under(
@@ -182,7 +182,8 @@ def test_g_a_folder_saved_by_transformers_5_crashes_the_plain_converter_but_its_
     assert len(written.get(fields.MERGES)) == 48_900 and "SmolLM" in written.get(fields.TEMPLATE)
 
 
-@pytest.mark.parametrize("family", ["qwen3", pytest.param("llama", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
 def test_h_added_tokens_are_trained_and_printed_with_tied_and_untied_heads(smollm, tools, tmp_path, family):
     shutil.copytree(smollm, base := tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
     tiny.write_model(base, family, vocab_size=49152)

@@ -16,6 +16,8 @@ from tunecast.tokenizer.chat import Chat
 
 SHEET, GENERAL = "sheet.json", "general.json"
 GENERAL_TOKENS = 32
+GENERAL_LISTED = 400
+"""A token further down than this counts as the last of them, in torch too, so that models and files compare."""
 
 
 class Sheet(BaseModel):

@@ -45,9 +45,10 @@ def compare(metric: str, before: Sequence[float], after: Sequence[float], level:
         low, high = change - half, change + half
 
     def chance() -> float:
-        """McNemar's exact test. Scores of text are skewed, so their signs are permuted, where t would assume a bell."""
+        """McNemar's mid-p test. Scores of text are skewed, so their signs are permuted, where t would assume a bell."""
         if binary:
-            return float(stats.binomtest(max(ups, downs), ups + downs, alternative="greater").pvalue)
+            changed = stats.binom(ups + downs, 0.5)
+            return float(changed.sf(max(ups, downs)) + changed.pmf(max(ups, downs)) / 2)
         options = {"permutation_type": "samples", "alternative": "greater", "n_resamples": 1999, "random_state": 0}
         return float(stats.permutation_test((changes * numpy.sign(change),), numpy.mean, batch=200, **options).pvalue)
 

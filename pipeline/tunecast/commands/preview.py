@@ -118,7 +118,9 @@ def _add_phase(result: Preview, config: Config, turn: Turn, chat: Chat, shown: i
             result.lengths[len(sample.ids)] = result.lengths.get(len(sample.ids), 0) + 1
             if shown is None or number < shown:
                 result.samples.append(
-                    _sample(row, sample, row.in_slice(holdout)).model_copy(update={"phase": turn.phase, "judged": mark})
+                    _sample(row, sample, row.in_slice(holdout)).model_copy(
+                        update={"phase": turn.number, "judged": mark}
+                    )
                 )
     result.dropped += walk.dropped
     result.warn(*walk.warnings())

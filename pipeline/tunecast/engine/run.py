@@ -36,7 +36,7 @@ class Pending:
 
     _step: str
     quant: str | None
-    phase: None = None
+    number: None = None
 
     def __getattr__(self, name: str) -> Any:
         raise NotYet(self._step)

@@ -36,7 +36,7 @@ def step(
     def decorate(function: Step[P, R]) -> Step[P, R]:
         @functools.wraps(function)
         def take(run: Run, /, *values: Any, **named: Any) -> Any:
-            quant, phase = (getattr(values[0], key, None) if values else None for key in ("quant", "phase"))
+            quant, phase = (getattr(values[0], key, None) if values else None for key in ("quant", "number"))
             entry = StageResult(
                 name=name, quant=quant if per_file else None, phase=phase, status="pending", reason="not reached"
             )

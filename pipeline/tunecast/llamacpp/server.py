@@ -189,8 +189,11 @@ def _last_words(process: subprocess.Popen[bytes], log: Path, start: int) -> str:
     if short := next(filter(_NO_MEMORY.search, lines), None):
         raise StageError(f"llama-server ran out of memory. Free some, or check a smaller type. It said: {short[-200:]}")
     # Its log is written by a thread of its own, which an exit can cut short.
-    if (process.returncode or 0) > 0 and not re.search("(?i)error|fail|assert", "\n".join(lines)):
-        raise StageError("llama-server ended before it said why, perhaps as it ran out of memory. Run this again.")
+    if process.returncode is not None and not re.search("(?i)error|fail|assert|terminate", "\n".join(lines)):
+        raise StageError(
+            f"llama-server {processes.ending(process.returncode)} before it said why. Perhaps it ran out of memory. "
+            "If it does so again with memory to spare, llama.cpp cannot run the file."
+        )
     return processes.last_words(lines)
 
 

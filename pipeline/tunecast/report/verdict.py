@@ -123,11 +123,19 @@ def on_file(file: FileResult, differing: int, answers: int, lost: float, line: f
         advice.append(f"It was not fitted: {file.unfitted}.")
     if lost > line:
         advice.append(f"A KL over {line:g} counts as degraded.")
-    unsure = [each for each in task if each.after < each.before and each.metric in SHARES and each.interval[0] < -0.05]
-    if file.fidelity == "close" and unsure:
+    if file.fidelity == "close" and (unsure := in_doubt(file)):
         advice.append(f"A true drop of {-100 * unsure[0].interval[0]:.0f} points is not ruled out.")
         advice += _settle(unsure)
     return Statement(about=file.quant, word=file.fidelity, text=text, advice=advice)
+
+
+def in_doubt(file: FileResult) -> list[Comparison]:
+    """The shares that fell, and may have fallen by over five points."""
+    return [
+        each
+        for each in file.comparisons
+        if each.after < each.before and each.metric in SHARES and each.interval[0] < -0.05
+    ]
 
 
 def instead(file: FileResult | None) -> str:

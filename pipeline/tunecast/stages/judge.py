@@ -32,6 +32,7 @@ def judge(run: Run, exam: Exam, metrics: Sequence[Metric], sheets: Mapping[str, 
 @dataclass(frozen=True)
 class Judge(Stage[Judgement]):
     kind = "judge"
+    revision = 2
     light = True
 
     exam: Exam

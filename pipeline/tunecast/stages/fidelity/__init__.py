@@ -8,7 +8,7 @@ from typing import get_args
 
 from tunecast.checks import exam as exams
 from tunecast.checks import paired, readings, scores
-from tunecast.checks.exam import GENERAL_TOKENS, SHEET, Exam, Sheet
+from tunecast.checks.exam import GENERAL_LISTED, GENERAL_TOKENS, SHEET, Exam, Sheet
 from tunecast.checks.record import Reading
 from tunecast.engine.run import Run
 from tunecast.engine.stage import Facts, Stage
@@ -27,8 +27,6 @@ from tunecast.tokenizer.chat import Chat
 
 SAME_KL, SAME_TOP = 0.002, 0.98
 DEGRADED_KL = 0.1
-GENERAL_LISTED = 400
-"""Outside the task a tuned model may rank the original's top tokens far down."""
 
 
 def _assess(run: Run, checked: Checked, judged: Judged) -> Checked:
@@ -77,9 +75,9 @@ def conclude(run: Run, checked: Sequence[Checked]) -> None:
     files = [file for file in result.whole_files if file.quant in [each.file.quant for each in checked]]
     for statement in result.verdict:
         if statement.word == "degraded":
-            statement.advice.append(
-                verdict.instead(next((file for file in files if file.fidelity != "degraded"), None))
-            )
+            kl = next(file.kl or 0 for file in result.files if file.quant == statement.about)
+            sure = (file for file in files if file.fidelity != "degraded" and not verdict.in_doubt(file))
+            statement.advice.append(verdict.instead(next((file for file in sure if (file.kl or 0) < kl), None)))
     require_helped(run)
     enough = ("same",) if "same" in required else ("same", "close") if "close" in required else None
     if short := [

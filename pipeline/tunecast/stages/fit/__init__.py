@@ -56,7 +56,7 @@ def fitted(run: Run, file: File, tuned: Tuned, data: Data | None) -> File:
             run.result.warn(f"{file.quant} was not fitted: {reason}.")
         return dataclasses.replace(file, unfitted=reason)
 
-    if not may_fit(run.config) or QUANTS[file.quant].bits >= 8:
+    if not may_fit(run.config) or QUANTS[file.chain[-1].quant or ""].bits >= 8:
         return file
     if reason := why_not(run, file.quant, tuned, data):
         return left(reason)

@@ -10,7 +10,7 @@ import transformers
 from tunecast import progress
 from tunecast.checks import exam as exams
 from tunecast.checks import general
-from tunecast.checks.exam import GENERAL_TOKENS, Exam, Sheet
+from tunecast.checks.exam import GENERAL_LISTED, GENERAL_TOKENS, Exam, Sheet
 from tunecast.checks.record import TOP, Reading, ReferenceRow, known_start
 from tunecast.checks.recording import Recorder, reading_of
 from tunecast.data.encode import Example
@@ -61,7 +61,8 @@ class Examiner(Recorder):
         own = []
         for at, found in enumerate(scoring.log_probabilities(self.model, tokens)):
             top_ids = standard[at].top_ids if standard else found.topk(TOP).indices.tolist()
-            reading = reading_of(found, top_ids, examples[at])
+            floor = found.topk(min(GENERAL_LISTED, found.shape[1])).values[:, -1:]
+            reading = reading_of(found.maximum(floor), top_ids, examples[at])
             own.append(ReferenceRow(example=examples[at], top_ids=top_ids, trained=reading, base=reading))
         return standard or own, [row.trained for row in own]
 

@@ -38,7 +38,7 @@ ROWS_TO_TRY = 3
 class Turn:
     """A phase at its place in the job."""
 
-    phase: int
+    number: int
     """From 1."""
     settings: Phase
 
@@ -64,10 +64,12 @@ def prepare_phase(run: Run, turn: Turn, source: Source, tokenizer: Tokenizer) ->
             tables.resolve(*each, run.store, run.works) for each in ((phase.data, "train"), (phase.eval, "test"))
         )
     except tables.MissingData:
-        if run.request.may_train or not (record := recorded.find_phase(run, turn.phase, None)):
+        if run.request.may_train or not (record := recorded.find_phase(run, turn.number, None)):
             raise
-        run.tell(f"Phase {turn.phase} takes the rows that {record.name} read on {record.created[:10]}, from the store.")
-        return Prepared(run.adopt(PrepareData, record.artifacts[f"rows {turn.phase}"]), dataset)
+        run.tell(
+            f"Phase {turn.number} takes the rows that {record.name} read on {record.created[:10]}, from the store."
+        )
+        return Prepared(run.adopt(PrepareData, record.artifacts[f"rows {turn.number}"]), dataset)
     holdout = None if held_out else config.data.holdout if phase.holdout is None else phase.holdout
     shared = tokenizer.part("tokenizer"), train, held_out, columns_of(config, phase, train)
     limits = holdout, phase.max_length or config.train.max_length, config.data.bad_rows == "stop"
@@ -86,9 +88,9 @@ def _try_reward(turn: Turn, data: Data) -> None:
     rows = read_examples(data.path / "train" / ITEMS, ROWS_TO_TRY)
     if not (reward.script or reward.name in NEEDS_NO_ANSWER or any(each.answer for each in rows)):
         raise InputError(
-            f"Phase {turn.phase}'s reward, {reward.name}, needs an answer in each row, and they have none."
+            f"Phase {turn.number}'s reward, {reward.name}, needs an answer in each row, and they have none."
         )
-    score = reward.scorer(f"a prompt of phase {turn.phase}")
+    score = reward.scorer(f"a prompt of phase {turn.number}")
     for row in rows:
         for answer in ("", row.answer or "A first try."):
             score(answer, row)
@@ -125,7 +127,7 @@ def train_further(run: Run, turn: Turn, rows: Prepared, tuned: Tuned, tokenizer:
         objective=Objective.of(turn.settings, data.facts.stops),
         micro_batch=settings.batch_size,
         machine=settings.machine(),
-        name=f"{config.name}-phase-{turn.phase}",
+        name=f"{config.name}-phase-{turn.number}",
         tokenizer=tuned.tokenizer,
         held_out=data.part("held_out.jsonl"),
         checkpoints=run.store.root / "checkpoints",
@@ -143,7 +145,7 @@ def train_further(run: Run, turn: Turn, rows: Prepared, tuned: Tuned, tokenizer:
         made = _stored(run, turn, rows, stage)
     run.store.drop_checkpoints(made)
     record = (
-        recorded.after_phase(run, turn.phase, tuned.record, rows.dataset, tokenizer, data, made)
+        recorded.after_phase(run, turn.number, tuned.record, rows.dataset, tokenizer, data, made)
         if rows.dataset
         else None
     )
@@ -156,13 +158,13 @@ def _stored(run: Run, turn: Turn, rows: Prepared, stage: "TrainPhase") -> Made[T
         raise InputError("`export` never trains. Use `tunecast run CONFIG --redo phase`.")
     if stage.base.weights.digest == UNKNOWN or (run.has(stage) and not run.request.adapter_id):
         return run.obtain(stage)
-    record = recorded.find_phase(run, turn.phase, rows.dataset or None)
-    found = run.store.find(record.artifacts[f"phase {turn.phase}"]) if record else None
+    record = recorded.find_phase(run, turn.number, rows.dataset or None)
+    found = run.store.find(record.artifacts[f"phase {turn.number}"]) if record else None
     deciding = [name for name in stage.inputs if name.startswith(("base.", "start", "objective."))]
     if found and all(found.manifest.inputs.get(name) == stage.inputs[name] for name in deciding):
         return run.adopt(TrainPhase, found.manifest.id)
     raise InputError(
-        f"The store has no phase {turn.phase} for this config, and `export` never trains. Use `tunecast run`."
+        f"The store has no phase {turn.number} for this config, and `export` never trains. Use `tunecast run`."
     )
 
 

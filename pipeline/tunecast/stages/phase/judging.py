@@ -80,7 +80,7 @@ def _judge(run: Run, turn: Turn, rows: Prepared, before: Tuned, after: Tuned) ->
     assert after.made
     curves = files.read_json(after.made.path / "training.json")
     curve = curves.get("reward") or curves["loss"]
-    result = PhaseResult(phase=turn.phase, method=aim.method, tuning=word, comparisons=comparisons, curve=curve)
+    result = PhaseResult(phase=turn.number, method=aim.method, tuning=word, comparisons=comparisons, curve=curve)
     return Scored(paper, earlier.part(REFERENCE), measures, result)
 
 
