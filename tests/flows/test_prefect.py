@@ -109,6 +109,22 @@ def test_the_deployments_run_show_cache_hits_and_tell_why_they_fail(job, tmp_pat
 
 
 @pytest.mark.full
+def test_each_phase_is_a_task_of_its_own_and_is_cached_the_second_time(job, tmp_path):
+    tiny.write_lines(tmp_path / "pairs.jsonl", [{"prompt": a, "chosen": b, "rejected": "no"} for a, b in tiny.ROWS])
+    phases = [{"method": method, "data": "pairs.jsonl", "max_steps": 2} for method in ("dpo", "orpo")]
+    job.write_text(json.dumps(json.loads(job.read_text()) | {"phases": phases}))
+
+    def states():
+        return sorted((run["name"], run["state_name"]) for run in api(env, "task_runs") if run["name"][:5] == "phase")
+
+    with served(tmp_path) as env:
+        for _ in range(2):
+            assert deploy(env, "finetune-export/default", "verify.original_minutes=0")["status"] == 0
+        wanted = [(f"phase {number}", state) for number in (1, 2) for state in ("Cached", "Completed")]
+        assert programs.wait_for(lambda: states() == wanted)
+
+
+@pytest.mark.full
 def test_a_cancel_in_prefect_saves_a_checkpoint(job, tmp_path, store):
     with served(tmp_path) as env:
         prefect(

@@ -1,11 +1,12 @@
 """This year's families, as their makers lay them out, go all the way."""
 
 import json
+import re
 
 import pytest
 import torch
 import transformers
-from kit import makers, tiny
+from kit import architectures, makers, programs, tiny
 
 import tunecast
 from tunecast.config.sections import Recipe
@@ -142,3 +143,15 @@ def test_a_4_bit_copy_of_gemma_3_may_name_its_skipped_layers_the_old_way(tmp_pat
     ours, theirs = (each.model.language_model.layers for each in (whole, plain))
     assert [torch.equal(ours[at].mlp.up_proj.weight, theirs[at].mlp.up_proj.weight) for at in (0, 1)] == [False, True]
     torch.testing.assert_close(scores(loading.load_by_layer(base, 512)), scores(whole.eval()), atol=1e-4, rtol=0)
+
+
+@pytest.mark.full
+def test_every_architecture_passes_or_is_refused_before_training_as_the_manual_says(tmp_path, monkeypatch):
+    table = [line.split(" | ") for line in (programs.ROOT / "docs" / "models.md").read_text().splitlines()]
+    rows = [row for row in table if row[0].startswith(("| Passes", "| Refused", "| Not tried"))]
+    told = {kind: row[0][2:] for row in rows for kind in re.findall("`(.+?)`", row[2])}
+    found = {}
+    for kind in architectures.known():
+        monkeypatch.setenv("TUNECAST_STORE", str(tmp_path / kind / "store"))
+        found[kind] = architectures.outcome(tmp_path / kind, kind)
+    assert found == told

@@ -153,6 +153,8 @@ def serve(
     )
     command = [runtime.program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", server.port]
     command += ["-c", context * server.slots, "-np", server.slots, "--threads-http", server.slots + 2]
+    # llama.cpp's threads spin while they wait, so more of them than there are free cores slows it many times over.
+    command += ["-t", threads] if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() else []
     command += ["--jinja", "--no-webui", "--no-warmup", "--offline", "--cache-ram", 0, *options]
     command += eyes.options if eyes else []
     server.eyes = eyes

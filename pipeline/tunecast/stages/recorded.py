@@ -83,6 +83,9 @@ def after_phase(
     earlier |= {"first": before.artifacts["adapter"]} if before and number == 1 else {}
     roles = {"tokenizer": tokenizer, "adapter": made, f"rows {number}": rows, f"phase {number}": made}
     stored = stored_config(run.config)
+    if run.config.adapter or not run.config.data.train:
+        # Rows that only served the checks are not recorded, and may be gone when the record is used.
+        stored["data"] = {key: value for key, value in stored.get("data", {}).items() if key not in ("train", "eval")}
     record = records.RunRecord(
         name=run.config.name,
         config=stored | {"phases": stored["phases"][:number]},
