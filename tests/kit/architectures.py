@@ -30,7 +30,13 @@ REASONS = {
     r"transformers .*cannot (build|read)|not a causal|sees later tokens": "transformers cannot run it as causal",
 }
 SETTINGS = {
-    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+    "granitemoehybrid": {
+        "num_hidden_layers": 2,
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 128,
+        "position_embedding_type": "nope",
+    },
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "qwen3_moe": {"norm_topk_prob": True},
     "cohere2": {"rotary_pct": 1.0},

@@ -141,7 +141,7 @@ def in_doubt(file: FileResult) -> list[Comparison]:
 def instead(file: FileResult | None) -> str:
     if file:
         return f"The smallest type known to do is {file.quant}, at {progress.size(file.bytes)}."
-    return "Try a larger type, or export.quants=[auto]. Neither trains again."
+    return "Try a larger type, export.quants=[auto] or, if it was not fitted, export.fit=true. None trains again."
 
 
 def statements(result: Outcome) -> list[Statement]:
