@@ -1,8 +1,10 @@
 # python configs/generate.py && tunecast run configs/dpo.yaml
 #
-# Teaches SmolLM2 to ask for the order number before it promises anything. The pairs are model-written.
+# Teaches SmolLM2 to put a complaint right at once, and not to ask for an order number. The pairs are model-written.
 name: dpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+train:
+  base: 16bit   # quantizing can erase so small a change from NF4 weights
 phases:
   - method: dpo
     data: generated/pairs.csv

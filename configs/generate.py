@@ -45,5 +45,5 @@ if __name__ == "__main__":
     asked = [(form.format(item, trouble), item) for form in REQUESTS for item in ITEMS for trouble in TROUBLES]
     write("prompts.csv", ("prompt", "answer"), asked)
     pick = random.Random(0).choice
-    pairs = [(text, pick(ASKING).format(item), pick(PROMISING).format(item)) for text, item in asked]
+    pairs = [(text, pick(PROMISING).format(item), pick(ASKING).format(item)) for text, item in asked]
     write("pairs.csv", ("prompt", "chosen", "rejected"), pairs)

@@ -3,6 +3,8 @@
 # Rewards SmolLM2 for a short answer that names the customer's item.
 name: grpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+train:
+  base: 16bit   # quantizing can erase so small a change from NF4 weights
 phases:
   - method: grpo
     data: generated/prompts.csv

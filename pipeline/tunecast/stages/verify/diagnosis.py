@@ -18,6 +18,10 @@ from tunecast.store.content import Content
 from tunecast.tokenizer.chat import Chat
 from tunecast.vision.sight import Sight
 
+FADED = (
+    "A change that is small beside a type's steps is rounded away, above all on NF4 weights. Choose a larger type, set "
+    "export.fit=true or merge.onto=original, or train with train.base=16bit."
+)
 BEHAVIOUR = {"probabilities", "adapter", "generation", "runs"}
 
 
@@ -28,7 +32,10 @@ def stop_on_failure(run: Run, files: Sequence[Checked], tuned: Tuned, reference:
     with contextlib.suppress(NotYet):
         stage = _first_change(run, failed[0].file, tuned, reference)
         lines.append(f"The model first changed at the {stage} stage. Nothing was published, and the training is kept.")
-        lines += ["Choose a larger type, or raise verify.max_kl to accept the loss."] * (stage == "quantize")
+        faded = any(check.name == "adapter" for check in failed[0].findings.failures)
+        lines += [FADED if faded else "Choose a larger type, or raise verify.max_kl to accept the loss."] * (
+            stage == "quantize"
+        )
     lines += [f"{each.quant} passed, and is at {each.file.content.path}" for each in files if each not in failed]
     raise CheckError("\n".join(lines))
 
