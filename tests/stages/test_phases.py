@@ -136,7 +136,7 @@ def test_a_file_that_lacks_a_faint_last_phase_fails(job, monkeypatch):
         return real(dataclasses.replace(self, adapter=dataclasses.replace(self.adapter, path=first)), *rest)
 
     monkeypatch.setattr(Merge, "write", without_the_phase)
-    result = tunecast.run(phased(job, pairs(max_steps=3, learning_rate=0.001)), check=False)
+    result = tunecast.run(phased(job, pairs(max_steps=3, learning_rate=0.0003)), check=False)
     assert [(each.name, "more like the model before it" in each.detail) for each in result.failures] == [
         ("last phase", True)
     ]
