@@ -3,7 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import export, phases, small, training
+from benchmarks import export, fitting, large, phases, small, training
 
 BENCHMARKS = {
     "train": training.short_rows,
@@ -13,7 +13,10 @@ BENCHMARKS = {
     "train-hybrid": training.hybrid,
     "dpo": phases.dpo,
     "grpo": phases.grpo,
+    "fit": fitting.labels,
+    "fit-prose": fitting.prose,
     "export": export.compare,
+    "export-8b": large.export,
     "verify": small.verify,
     "rows": small.rows,
 }

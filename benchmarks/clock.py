@@ -3,6 +3,26 @@
 import json
 import time
 
+PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm")
+
+
+def products():
+    """A trainer callback that prints the time of a step's matrix products on a CPU, attention's left out."""
+    import torch
+    import transformers
+
+    class Products(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 1:
+                self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+                self.profile.start()
+            if state.global_step == state.max_steps:
+                self.profile.stop()
+                spent = sum(each.self_cpu_time_total for each in self.profile.key_averages() if each.key in PRODUCTS)
+                print("\nCLOCK", json.dumps([spent / 1e6 / (state.max_steps - 1), 0]), flush=True)
+
+    return Products()
+
 
 def clock():
     import torch

@@ -20,6 +20,11 @@ class Measured:
     disk: float = 0
     output: str = ""
     memory_by_stage: dict = field(default_factory=dict)
+    disk_by_stage: dict = field(default_factory=dict)
+
+    @staticmethod
+    def peak(by_stage, name):
+        return max((each for title, each in by_stage.items() if f"{title} ".startswith(f"{name} ")), default=0)
 
 
 def _peak(process):
@@ -33,8 +38,10 @@ def measure(command, folder, env=None, watch=()):
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, env=os.environ | (env or {}))
     while not (ended := os.wait4(process.pid, os.WNOHANG if watch else 0))[0]:
         with contextlib.suppress(OSError, psutil.Error):
-            found.disk = max(found.disk, sum(map(files.folder_size, watch)) / 1e9)
+            disk = sum(file.stat().st_blocks for each in watch for file in files.listing(each).values()) * 512 / 1e9
+            found.disk = max(found.disk, disk)
             stage = [line.split(":")[0] for line in log.read_text().splitlines() if line[:1].islower()][-1:]
+            found.disk_by_stage |= {name: max(found.disk_by_stage.get(name, 0), disk) for name in stage}
             for child in psutil.Process(process.pid).children(recursive=True) if stage else ():
                 found.memory_by_stage[stage[0]] = max(found.memory_by_stage.get(stage[0], 0), _peak(child))
         time.sleep(0.25)

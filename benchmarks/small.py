@@ -33,7 +33,7 @@ def prepare(tokenizer, file, out):
     rows = DataFile(Content("", Path(file)), ".jsonl", None, "rows.jsonl")
     Path(out).mkdir()
     stage = PrepareData(Content("", Path(tokenizer)), (rows,), (), Columns(), 0.05, 512, False)
-    print(stage.run(Path(out), Path(os.devnull))["rows"], file=sys.stderr)
+    print(stage.run(Path(out), Path(os.devnull)).rows, file=sys.stderr)
 
 
 def rows(folder):

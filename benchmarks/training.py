@@ -3,14 +3,17 @@
 import json
 import os
 import random
+import sys
 from pathlib import Path
 
 import tunecast
 from benchmarks import inputs, recipe
-from benchmarks.clock import clock
+from benchmarks.clock import clock, products
 from benchmarks.measure import measure, python
+from tunecast import processes
 from tunecast.config.sections import Machine, Recipe
 from tunecast.data import packed
+from tunecast.engine.worker import ENVIRONMENT
 from tunecast.model.base import Base
 from tunecast.stages.train.job import Job
 from tunecast.store.content import Content
@@ -18,7 +21,7 @@ from tunecast.store.content import Content
 STEPS = int(os.environ.get("BENCH_STEPS", 4))
 
 
-def ours(model, rows_file, batch, steps):
+def ours(model, rows_file, batch, steps, timer="clock"):
     from tunecast.stages.train.loop import train
 
     folder = Path(rows_file).parent
@@ -28,13 +31,17 @@ def ours(model, rows_file, batch, steps):
     settings, base = Recipe(batch_size=int(batch), max_steps=int(steps)), Base(Content("", Path(model)), "nf4")
     rows = json.loads((Path(model) / "config.json").read_text())["vocab_size"]
     job = Job("bench", base, rows, folder / "samples", [], {}, [], Path(model), settings, Machine(), folder / "saved")
-    train(job, folder / "out", (clock(),))
+    train(job, folder / "out", (clock() if timer == "clock" else products(),))
 
 
 def _samples(folder, count, model=None):
     model, (config, overrides) = model or inputs.model("135M", folder), inputs.rows()
     shown = tunecast.preview(config, [*overrides, f"model={model}"], rows=None).samples
     return model, random.Random(0).choices(shown, k=count)
+
+
+def _seconds(run):
+    return json.loads(run.output.split("CLOCK")[1].splitlines()[0])
 
 
 def _compare(folder, model, rows, batch, variants):
@@ -46,12 +53,21 @@ def _compare(folder, model, rows, batch, variants):
     commands = {f"recipe, {name}": python(recipe.train, model, file, batch, STEPS + 1, name) for name in variants}
     found = {}
     for name, command in (commands | {"tunecast": python(ours, model, file, batch, STEPS + 1)}).items():
-        run = measure(command, folder)
-        seconds, gpu = json.loads(run.output.split("CLOCK")[1].splitlines()[0])
+        run = measure(command, folder, {} if name in commands else ENVIRONMENT)
+        seconds, gpu = _seconds(run)
         found[name] = seconds, gpu or run.memory
         print(f"{name:28} {seconds:7.2f} s a step {found[name][1]:6.2f} GB", flush=True)
     best, own = min(found[name] for name in commands), found["tunecast"]
     print(f"{best[0] / own[0]:.2f} times the recipe's best speed, with {own[1] / best[1]:.2f} of its memory")
+    if os.environ.get("BENCH_LIMITS"):
+        _limits(folder, python(ours, model, file, batch, STEPS + 1))
+
+
+def _limits(folder, command):
+    alone = _seconds(measure([*command, "products"], folder, ENVIRONMENT))[0]
+    print(f"its matrix products alone    {alone:7.2f} s a step")
+    with processes.child([sys.executable, "-c", "while True: pass"], None):
+        print(f"beside a busy program        {_seconds(measure(command, folder, ENVIRONMENT))[0]:7.2f} s a step")
 
 
 def short_rows(folder, model=None, variants=recipe.VARIANTS):

@@ -91,7 +91,7 @@ def executed(monkeypatch):
     """The kinds of the stages whose code really ran."""
     kinds, execute = [], Run._execute
     monkeypatch.setattr(
-        Run, "_execute", lambda self, stage, label: kinds.append(stage.kind) or execute(self, stage, label)
+        Run, "_execute", lambda self, stage, *more: kinds.append(stage.kind) or execute(self, stage, *more)
     )
     return kinds
 

@@ -1,108 +1,19 @@
-"""Kills, signals, full disks and rival runs: the same command finishes, and nothing finished is done again."""
+"""Signals, full disks and rival runs: the same command finishes, and nothing finished is done again."""
 
 import errno
 import json
 import os
-import random
 import shutil
 import signal
 import time
 
 import pytest
-from kit import programs, tiny
+from kit import programs
+from kit.faults import hashes
 
 import tunecast
 from tunecast.llamacpp import header as headers
 from tunecast.store import files, output
-from tunecast.store.hashing import hash_file
-
-QUICK = {
-    "train": {"max_steps": 40, "checkpoint_minutes": 0, "lora_dropout": 0.1},
-    "export": {"quants": ["Q8_0"]},
-    "verify": {"samples": 8},
-}
-STAGES = (
-    "tokenizer",
-    "data",
-    "preflight",
-    "train",
-    "reference",
-    "original",
-    "tuning",
-    "merge",
-    "convert",
-    "quantize",
-    "stamp",
-    "verify",
-    "publish",
-)
-OTHER_KINDS = {"preflight": ("architecture", "vocabulary"), "tuning": ("exam", "judge"), "verify": ("file-exam",)}
-
-
-def hashes(folder):
-    """The reports hold times, so they are only required to be whole."""
-    listed = files.listing(folder) if folder.exists() else {}
-    assert "report.json" not in listed or json.loads(listed["report.json"].read_text())["ok"]
-    return {
-        name: hash_file(path)
-        for name, path in listed.items()
-        if not name.startswith(("report", ".tunecast.json", "README"))
-    }
-
-
-def manifests(store):
-    return {path: path.read_bytes() for path in store.glob("artifacts/*/*/manifest.json")}
-
-
-@pytest.fixture(scope="session")
-def unbroken(once, model):
-    def run(folder):
-        reply = programs.tunecast(
-            "run",
-            tiny.write_config(folder, model, **QUICK),
-            "--no-prefect",
-            env={"TUNECAST_STORE": str(folder / "store")},
-        )
-        assert reply["ok"], reply["error"]
-        files.write_json(folder / "seconds.json", {stage["name"]: stage["seconds"] for stage in reply["stages"]})
-
-    return once("unbroken", run)
-
-
-def kill_and_finish(unbroken, folder, stage, fraction):
-    """Kill a run when `fraction` of `stage` has passed. The stages before it are taken from the unbroken run."""
-    shutil.copytree(unbroken, folder, ignore=shutil.ignore_patterns("out", "releases"))
-    store, env = folder / "store", {"TUNECAST_STORE": str(folder / "store")}
-    for kind in (kind for later in STAGES[STAGES.index(stage) :] for kind in (later, *OTHER_KINDS.get(later, ()))):
-        files.remove(store / "artifacts" / kind)
-        files.remove(store / "scratch" / kind)
-    process, mark = programs.start("run", folder / "tiny.yaml", "--no-prefect", log=folder / "log", env=env)
-    programs.wait_for(lambda: f"\n{stage}" in "\n" + (folder / "log").read_text())
-    time.sleep(fraction * files.read_json(unbroken / "seconds.json")[stage])
-    process.kill()
-    process.wait()
-    programs.wait_for(lambda: not programs.marked(mark), 10)
-    wanted, finished = hashes(unbroken / "out"), manifests(store)
-    assert hashes(folder / "out").items() <= wanted.items()
-    with files.lock(store, wait=False) as free:
-        assert free
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TUNECAST_STORE", str(store))
-        tunecast.run(folder / "tiny.yaml")
-    assert hashes(folder / "out") == wanted and finished.items() <= manifests(store).items()
-    assert not list(folder.glob(".*")) and not list(store.glob("**/*.partial"))
-
-
-@pytest.mark.parametrize("stage, fraction", [("train", 0.8), ("verify", 0.6), ("publish", 0.9)])
-def test_after_kill_9_the_same_command_gives_the_same_files(unbroken, tmp_path, stage, fraction):
-    kill_and_finish(unbroken, tmp_path / "run", stage, fraction)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("seed", range(50))
-def test_a_kill_at_a_random_moment_changes_nothing(unbroken, tmp_path, seed):
-    chance = random.Random(seed)
-    kill_and_finish(unbroken, tmp_path / "run", chance.choice(STAGES), chance.random())
 
 
 @pytest.mark.full

@@ -1,19 +1,19 @@
-"""Both notebooks run headless, in a real kernel with its event loop."""
+"""The notebooks run headless, in a real kernel with its event loop, and on a stand-in for Colab and Drive."""
 
 import threading
 
 import nbformat
 import pytest
-from kit import ggufs, programs, tiny
+from kit import colab, ggufs, programs, tiny
+from kit import hub as hubs
 from nbclient import NotebookClient
 
 from tunecast.llamacpp import vocabulary as fields
+from tunecast.store import files
 
 
 def client(name, folder, **parameters):
-    book = nbformat.read(programs.ROOT / "notebooks" / f"{name}.ipynb", 4)
-    [cell] = [cell for cell in book.cells if "parameters" in cell.metadata.get("tags", ())]
-    cell.source += "".join(f"\n{key} = {str(value)!r}" for key, value in parameters.items())
+    book = colab.notebook(name, **parameters)
     return NotebookClient(book, timeout=600, resources={"metadata": {"path": folder}})
 
 
@@ -26,22 +26,53 @@ def shown(book):
     ]
 
 
-def quickstart(model, folder):
-    return client(
-        "quickstart",
-        folder,
-        MODEL=model,
-        DATA=tiny.write_table(folder / "rows.csv"),
-        PROMPT="{text}",
-        RESPONSE="{label}",
-    )
+@pytest.fixture
+def runtime(tmp_path):
+    """The quota holds four checkpoints, and the trainings write twenty or more."""
+    base = tiny.write_model(tmp_path / "base", hidden_size=256, intermediate_size=512, initializer_range=0.03)
+    with hubs.running() as hub:
+        hub.commit("org/tiny", {name: path.read_bytes() for name, path in files.listing(base).items()})
+        with colab.running(tmp_path / "colab", "8m", {"HF_ENDPOINT": hub.address}) as found:
+            yield found
 
 
 @pytest.mark.full
-def test_the_quick_start_compares_two_settings_and_exports(model, tmp_path):
-    rows, compared, report = shown(quickstart(model, tmp_path).execute())
-    assert "<mark>wait" in rows and compared.count("<polyline") == 4 and "The export is sound" in report
-    assert (tmp_path / "outputs" / "quickstart" / "quickstart-Q4_K_M.gguf").exists()
+@pytest.mark.parametrize(
+    "name, edit",
+    [
+        ("quickstart", ('"checkpoint_minutes": 2', '"checkpoint_minutes": 0')),
+        ("large", ('"max_length": 1024', '"max_length": 1024, "checkpoint_minutes": 0, "epochs": 3')),
+    ],
+)
+def test_a_notebook_that_loses_its_runtime_in_training_and_in_export_trains_once(runtime, name, edit):
+    home, given = runtime.home, {"MODEL": "org/tiny"}
+    if name == "large":
+        given |= {"DATA": tiny.write_table(home / "rows.csv").name, "PROMPT": "{text}", "RESPONSE": "{label}"}
+    runtime.start(name, [edit], **given)
+    runtime.lose_runtime_when(lambda: list(home.glob("store/checkpoints/*/checkpoint-1?/seal.json")))
+    seen = set()
+    runtime.start(name, [edit], **given)
+    runtime.lose_runtime_when(
+        lambda: (
+            seen.update(each.name for each in home.glob("store/checkpoints/*/*"))
+            or list(runtime.local.glob("tunecast/scratch/convert/*"))
+        )
+    )
+    assert "checkpoint-25" in seen or "checkpoint-26" in seen
+    assert not seen & {f"checkpoint-{step}" for step in range(8)}
+    [(trained, manifest)] = [(path, path.read_bytes()) for path in home.glob("store/artifacts/train/*/manifest.json")]
+
+    runtime.start(name, [edit], **given)
+    assert "The export is sound" in runtime.finish() and trained.read_bytes() == manifest
+    result = home / "outputs" / name / f"{name}-Q4_K_M.gguf"
+    assert [each for each in home.rglob("*.gguf") if each.stat().st_size > 200_000] == [result]
+
+    (home / "rows.csv").unlink(missing_ok=True)
+    runtime.start("rescue", TRAINING=f"train/{trained.parent.name}", QUANT="Q8_0")
+    assert "The export is sound" in runtime.finish() and trained.read_bytes() == manifest
+    assert [each.name for each in result.parent.glob("*.gguf")] == [f"{name}-Q8_0.gguf"]
+    trash = files.listing(runtime.drive / ".Trash").values()
+    assert len(trash) > 100 and sum(each.stat().st_size for each in trash) < 100_000
 
 
 @pytest.mark.full

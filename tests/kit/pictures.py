@@ -56,7 +56,11 @@ def write_model(folder, family):
     vision = release.config["vision_config"] | {"initializer_range": 0.1, "intermediate_size": 96}
     vision |= {"patch_size": 16, "position_embedding_size": 64} if family == "Gemma 4" else {}
     vision |= {"deepstack_visual_indexes": [], "patch_size": 16, "spatial_merge_size": 2} if "depth" in vision else {}
-    release = dataclasses.replace(release, config=release.config | ids | {"vision_config": vision})
+    config = release.config | ids | {"vision_config": vision}
+    if family == "Gemma 4":
+        # A random router has near ties, which the projector's rounding to 16 bits can decide otherwise.
+        config["text_config"] = config["text_config"] | {"top_k_experts": config["text_config"]["num_experts"]}
+    release = dataclasses.replace(release, config=config)
 
     def build(name, real=makers.build):
         model = real(name)

@@ -1,5 +1,7 @@
 """Building llama.cpp in the background. The quick tests give real CMake a project of four empty programs."""
 
+import os
+import shutil
 import subprocess
 
 import pytest
@@ -42,6 +44,19 @@ def test_it_builds_only_when_that_pays_and_leaves_the_keys_alone(source):
         and built.version == toolchain.prebuilt().version
     )
     assert for_checks(1) == built
+
+
+def test_a_build_is_kept_on_a_drive_for_the_next_machine(source, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TUNECAST_DRIVE", str(tmp_path / "drive"))
+    built = for_checks(WORTH_A_BUILD * 2)
+    for whole in (True, False):
+        shutil.rmtree(built.folder.parent)
+        capsys.readouterr()
+        assert (
+            for_checks(WORTH_A_BUILD * 2) == built and subprocess.run([built.program("llama-server")]).returncode == 0
+        )
+        assert ("Building" in capsys.readouterr().err) != whole
+        os.truncate(next(tmp_path.glob("drive/tools/*.tar.gz")), 3000)
 
 
 def test_with_no_compiler_or_a_failed_build_it_says_so_and_carries_on(source, monkeypatch, capsys):

@@ -3,6 +3,8 @@
 import subprocess
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from kit import ggufs, programs, tiny
 from kit.templates import CHAT, TOOL_CHAT, TOOLS, markers, pinned_turns
 
@@ -84,6 +86,31 @@ def test_prompts_equal_trainings_in_ollama_and_llama_server(gguf, tmp_path, crea
             assert bos + Ollama().prompt("tiny", messages, listed or ()) == wanted
             assert bos + server.prompt(with_text_arguments(messages), listed) == wanted
     assert written.warnings == []
+
+
+TEXTS = st.lists(
+    st.sampled_from([" ", "\n", '"', "\\", "{{", "}}", "<", "&", "é", "a b"]) | st.text(max_size=4), max_size=5
+)
+WORDS = TEXTS.map(lambda parts: "".join([*parts[:2], "x", *parts[2:]]))
+
+
+@pytest.mark.parametrize("count", [25, pytest.param(400, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", ["chatml", "Qwen-Qwen2.5-7B-Instruct", "meta-llama-Llama-3.1-8B-Instruct"])
+def test_the_go_template_renders_any_conversation_as_the_jinja_one(gguf, tmp_path, create, name, count):
+    trained = template_edits.named(name, False) if name in template_edits.NAMED else pinned_turns(name).source
+    header = headers.read(with_template(gguf, trained, tmp_path / "any.gguf"))
+    (tmp_path / "Modelfile").write_text(modelfile.compose(header, None, 100).text("any.gguf"))
+    create("any", tmp_path / "Modelfile")
+
+    @settings(max_examples=count, derandomize=True, deadline=None, database=None)
+    @given(st.none() | WORDS, st.lists(WORDS, min_size=1, max_size=5).filter(lambda turns: len(turns) % 2))
+    def holds(system, turns):
+        messages = [{"role": "system", "content": system}] * bool(system)
+        messages += [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
+        wanted = template.render(trained, ROLES, messages, None, prompt=True)
+        assert "<s>" * header.get(fields.ADD_BOS) + Ollama().prompt("any", messages, ()) == wanted
+
+    holds()
 
 
 def test_a_template_that_cannot_be_expressed_gets_no_modelfile(gguf):

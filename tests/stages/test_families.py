@@ -111,6 +111,8 @@ def test_a_release_trains_and_its_16_bit_gguf_agrees_in_the_prebuilt_runtime(tmp
     assert any("experts get no LoRA" in warning for warning in result.warnings) == (name == "gpt-oss")
     for file in result.files:
         assert (MXFP4 in {tensor.kind for tensor in headers.read(file.path).tensors}) == (name == "gpt-oss")
+    half = headers.read(result.files[0].path)
+    assert half.get("general.file_type") == 1 and {tensor.kind for tensor in half.tensors} <= {0, 1, MXFP4}
     config = json.loads((result.output / "merged" / "config.json").read_text())
     assert ("quantization_config" in config) == (name == "gpt-oss")
     assert transformers.AutoConfig.from_pretrained(result.output / "merged").model_type == config["model_type"]

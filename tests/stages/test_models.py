@@ -94,6 +94,12 @@ def test_too_little_memory_is_found_from_the_models_size(job):
     resources.check_memory(load_config(job), eight_billion, gpus=[15 * 2**30])
     with pytest.raises(tunecast.InputError, match="GPU memory.*train.base=nf4"):
         resources.check_memory(load_config(job, ["train.base=16bit"]), eight_billion, gpus=[14 * 2**30])
+    seventy = Sizes(parameters=70_600_000_000, unrounded=2_100_000_000, largest=1_050_000_000)
+    resources.check_memory(load_config(job, ["train.fsdp=true", "train.processes=4"]), seventy, gpus=[24 * 2**30] * 4)
+    with pytest.raises(tunecast.InputError, match="GPU memory"):
+        resources.check_memory(
+            load_config(job, ["train.fsdp=true", "train.processes=8"]), seventy, gpus=[8 * 2**30] * 8
+        )
     with pytest.raises(tunecast.InputError, match="No GPU is in use"):
         resources.check_memory(load_config(job), Sizes(parameters=10**13, unrounded=0, largest=0), gpus=[])
 

@@ -153,14 +153,15 @@ def test_in_bf16_the_fast_path_is_as_near_to_float32_as_the_plain_path(model, le
     assert fast < 1.5 * plain < 0.1
 
 
-def test_a_sharded_head_is_called_once_however_many_tokens_a_process_has(monkeypatch):
-    monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 1)
-    inner, batch, calls = adapted(tiny.build()).get_base_model(), rows((700, 701)), []
-    with flat.attention_by_row(inner):
-        chunked = loss.flat_loss(inner, batch, share=True)
-        inner.lm_head.register_forward_hook(lambda *_: calls.append(1))
-        (whole := loss.flat_loss(inner, batch, share=True, sharded=True)).backward()
-    assert calls == [1] and whole.item() == pytest.approx(chunked.item(), rel=1e-5)
+def test_a_sharded_layer_is_called_once_however_a_process_would_group_its_rows(monkeypatch):
+    monkeypatch.setattr(flat, "supports", lambda model: False)
+    inner, batch, calls = adapted(tiny.build()).get_base_model(), rows((9, 701)), []
+    inner.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    grouped = loss.flat_loss(inner, batch, share=True)
+    assert len(calls) > 1
+    calls.clear()
+    (whole := loss.flat_loss(inner, batch, share=True, sharded=True)).backward()
+    assert calls == [1] and whole.item() == pytest.approx(grouped.item(), rel=1e-5)
 
 
 def test_the_shared_opening_and_no_padding_are_computed():

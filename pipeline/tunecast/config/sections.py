@@ -183,10 +183,8 @@ class TrainSettings(Recipe, Machine):
             raise ValueError("train.node_rank must be below train.nodes")
         if self.fsdp and self.processes * self.nodes == 1:
             raise ValueError("train.fsdp shards a model over several GPUs: set train.processes to their number")
-        if self.keep_best and (self.eval_steps == 0 or self.fsdp):
-            raise ValueError(
-                "train.keep_best cannot go with train.eval_steps=0, which leaves nothing to go by, or fsdp"
-            )
+        if self.keep_best and self.eval_steps == 0:
+            raise ValueError("train.keep_best cannot go with train.eval_steps=0, which leaves nothing to go by")
         return self
 
     def recipe(self) -> Recipe:
@@ -288,3 +286,4 @@ class GateSettings(Section):
 class LlamaCppSettings(Section):
     folder: Path | None = None
     runtime: Literal["auto", "prebuilt", "native"] = "auto"
+    quantizer: Literal["auto", "stock", "vectorized"] = "auto"

@@ -10,7 +10,7 @@ from typing import Any
 from tunecast import progress
 from tunecast.config.schema import Config
 from tunecast.engine import reasons
-from tunecast.engine.stage import F, Facts, Keep, Made, Stage, version
+from tunecast.engine.stage import SPENT, F, Facts, Keep, Made, Stage, version
 from tunecast.engine.worker import Worker
 from tunecast.errors import InputError, StageError, TunecastError
 from tunecast.llamacpp.tools import Tools
@@ -18,7 +18,7 @@ from tunecast.outcome import StageResult
 from tunecast.results import Result
 from tunecast.store import disks, files, records
 from tunecast.store.artifacts import Artifact, Manifest, Store
-from tunecast.store.content import contents
+from tunecast.store.content import Content, contents
 
 Wrap = Callable[[str, Callable[[], bool]], object]
 """Calls a stage's work, which returns whether it was cached. The flows pass one that makes it a Prefect task."""
@@ -251,14 +251,17 @@ class Run:
             if found := self._lookup(stage, entry.name, need_files)[0]:
                 entry.status, entry.reason = "cached", ""
                 return found
-            for origin in {part.origin for part in contents(stage) if part.origin in self.used}:
+            spent = stage.spends()
+            if spent and not locks.enter_context(files.lock(self.store.home(str(spent.origin)), wait=False)):
+                spent = None
+            for origin in {part.origin for part in contents(stage) if part.origin in self.used and part != spent}:
                 if self.used[origin][0].scratch:
                     locks.enter_context(files.lock(self.store.home(origin), shared=True))
             progress.say(f"{_title(stage, entry)}: {entry.reason}")
             began = time.monotonic()
             try:
                 made_before = stage.trains and entry.name != self.request.redo and self.store.uncommitted(stage.id)
-                facts = made_before or self._execute(stage, entry.label).model_dump(mode="json")
+                facts = made_before or self._execute(stage, entry.label, spent).model_dump(mode="json")
             finally:
                 entry.seconds = _since(began)
             kind, key = stage.id.split("/")
@@ -270,7 +273,7 @@ class Run:
         entry.status, entry.seconds = "ran", _since(began)
         return made
 
-    def _execute(self, stage: Stage[Any], label: str) -> Facts:
+    def _execute(self, stage: Stage[Any], label: str, spent: Content | None) -> Facts:
         log = self.store.log(stage.id)
         log.write_text("")
         if self._worker and stage.worker != self._worker.name and not stage.light:
@@ -281,11 +284,15 @@ class Run:
         try:
             with files.building(target) as out:
                 try:
+                    if spent:
+                        (out / SPENT).mkdir()
+                        spent.path.rename(out / SPENT / spent.path.name)
                     if stage.worker and self.isolate:
                         self._worker = self._worker or Worker(stage.worker, log)
                         facts = self._worker.run(stage, out, log)
                     else:
                         facts = stage.run(out, log)
+                    files.remove(out / SPENT)
                     self.store.note_made(stage.id, facts.model_dump(mode="json"))
                     return facts
                 except BaseException as error:

@@ -11,8 +11,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from tunecast.store.artifacts import Artifact
-from tunecast.store.content import describe
+from tunecast.store.content import Content, describe
 from tunecast.store.hashing import digest
+
+SPENT = "spent"
 
 
 class Facts(BaseModel):
@@ -55,6 +57,13 @@ class Stage(Generic[F]):
     def run(self, out: Path, log: Path) -> F:
         """Write the artifact's files into `out`, and return small facts for its manifest."""
         raise NotImplementedError
+
+    def spends(self) -> Content | None:
+        """A scratch folder that nothing needs after this stage, which may then free it as it reads.
+
+        Unless another run is reading it, the stage finds it moved into `out / SPENT`.
+        """
+        return None
 
     @classmethod
     def read(cls, artifact: Artifact) -> Made[F]:

@@ -16,10 +16,13 @@ from tunecast.engine.stage import F, Stage
 from tunecast.errors import StageError, TunecastError
 
 SECONDS_TO_SAVE = 120
-QUIET = {
+ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    # By default a thread spins for milliseconds while it waits for the others. When another program has taken a
+    # core, that is the time in which the others would have run.
+    "GOMP_SPINCOUNT": "10000",
 }
 
 
@@ -31,7 +34,7 @@ class Worker:
         with theirs, log.open("a") as output:
             command = [sys.executable, "-P", "-m", __name__, theirs.fileno()]
             self._process = self._stack.enter_context(
-                processes.child(command, output, {**QUIET, **os.environ}, [theirs.fileno()], SECONDS_TO_SAVE)
+                processes.child(command, output, {**ENVIRONMENT, **os.environ}, [theirs.fileno()], SECONDS_TO_SAVE)
             )
         self._socket, self._line = ours, Connection(os.dup(ours.fileno()))
 

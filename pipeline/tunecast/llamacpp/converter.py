@@ -37,7 +37,10 @@ def rehearse(converter: Converter, folder: Path, out: Path, log: Path) -> Header
     return headers.read(out)
 
 
-def convert(converter: Converter, folder: Path, vocabulary: Header, out: Path, kind: str, log: Path) -> None:
+def convert(
+    converter: Converter, folder: Path, vocabulary: Header, out: Path, kind: str, log: Path, spend: bool = False
+) -> None:
+    """With `spend`, the weights in `folder` are destroyed as they are written."""
     listed = out.with_suffix(".vocabulary.json")
     fields = vocabulary.under("tokenizer.")
     config = text_config(read_settings(folder / "config.json"))
@@ -45,7 +48,9 @@ def convert(converter: Converter, folder: Path, vocabulary: Header, out: Path, k
         fields["{arch}.final_logit_softcapping"] = headers.Field.of(0.0)
     listed.write_text(json.dumps([[key, each.kind, each.value, each.item_kind] for key, each in fields.items()]))
     eager = ["--no-lazy"] * (sum(file.stat().st_size for file in weight_files(folder)) < EAGER_BYTES)
-    lines = _run(converter, [_ENTRY, converter.folder, listed, folder, *_common(out, kind), *eager], log)
+    lines = _run(
+        converter, [_ENTRY, converter.folder, listed, folder, *_common(out, kind), *eager, *["--spend"] * spend], log
+    )
     listed.unlink()
     if lost := next(filter(_LOST_DATA.search, lines), None):
         raise StageError(f"The converter lost data: {lost}")

@@ -1,13 +1,16 @@
 """Starts llama.cpp's converter, unedited, with the vocabulary step taken over. It runs on the converter's libraries.
 
-Usage: converter_entry.py LLAMA_CPP_FOLDER (FIELDS.json | rehearse) [converter arguments]
+Usage: converter_entry.py LLAMA_CPP_FOLDER (FIELDS.json | rehearse) [converter arguments] [--spend]
 """
 
+import contextlib
 import importlib
 import json
 import logging
+import mmap
 import sys
 import traceback
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +45,37 @@ def supply(model: Any, fields: Path) -> None:
     model.set_vocab = set_vocab
 
 
+def spend(model: Any) -> None:
+    """Frees each tensor's part of its file once nothing can read it: no tensor still to be written, and no mapping."""
+    gguf = importlib.import_module("gguf")
+    map_bytes, write = gguf.utility.LocalTensor.mmap_bytes, gguf.GGUFWriter.write_tensors_to_file
+    writing = False
+
+    def map_and_free(tensor: Any) -> Any:
+        array = map_bytes(tensor)
+        weakref.finalize(array.base, id, tensor)  # keeps the tensor alive for as long as its mapping
+        if writing:
+            weakref.finalize(tensor, _punch, tensor.data_range).atexit = False
+        return array
+
+    def write_and_free(writer: Any, **options: Any) -> None:
+        nonlocal writing
+        writing = True
+        model.model_tensors.clear()
+        write(writer, **options)
+
+    gguf.utility.LocalTensor.mmap_bytes, gguf.GGUFWriter.write_tensors_to_file = map_and_free, write_and_free
+
+
+def _punch(part: Any) -> None:
+    """Where the system cannot make a hole in a file, the room comes back at the end."""
+    start = part.offset + -part.offset % mmap.PAGESIZE
+    length = (part.offset + part.size - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0 and hasattr(mmap, "MADV_REMOVE"):
+        with contextlib.suppress(OSError), Path(part.filename).open("r+b") as file:
+            mmap.mmap(file.fileno(), length, offset=start).madvise(mmap.MADV_REMOVE)
+
+
 def explained(error: Exception, folder: str) -> str:
     """Many of the converter's errors say nothing by themselves, so the line that raised one is shown with it."""
     frames = traceback.extract_tb(error.__traceback__)
@@ -52,6 +86,7 @@ def explained(error: Exception, folder: str) -> str:
 
 def main() -> None:
     folder, mode = sys.argv.pop(1), sys.argv.pop(1)
+    spends = sys.argv[-1] == "--spend" and sys.argv.pop()
     sys.path.insert(0, folder)
     converter = importlib.import_module("convert_hf_to_gguf")
     construct = converter.ModelBase.__init__
@@ -63,6 +98,8 @@ def main() -> None:
         if hasattr(model, "_SHARED_INPUT_MERGES"):
             # Only the newest runtimes read Qwen3.5's projections joined, and all read them apart.
             model._SHARED_INPUT_MERGES = ()
+        if spends:
+            spend(model)
         if mode == "rehearse":
             rehearse(model)
         else:

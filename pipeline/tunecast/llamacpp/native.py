@@ -3,11 +3,13 @@
 import contextlib
 import platform
 import shutil
+import tarfile
+import zlib
 from pathlib import Path
 
 from tunecast import processes, progress
 from tunecast.errors import StageError
-from tunecast.folders import tools_folder
+from tunecast.folders import drive, tools_folder
 from tunecast.llamacpp import toolchain
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.store import files
@@ -20,17 +22,45 @@ OPTIONS = (
 _SCRIPT = 'out=$1 jobs=$2 targets=$3; shift 3; cmake -B "$out" "$@" && nice cmake --build "$out" -j "$jobs" -t $targets'
 
 
-def runtime() -> Runtime:
-    """The folder is named for the CPU, as a tools folder may be shared by machines that differ."""
+def cpu_flags() -> str:
     described = Path("/proc/cpuinfo")
     lines = described.read_text().splitlines() if described.exists() else []
-    flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    name = f"native-{digest([toolchain.SOURCE, platform.machine(), flags, _with_cuda()])[:8]}"
+    return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+
+
+def runtime() -> Runtime:
+    """The folder is named for the CPU, as a tools folder may be shared by machines that differ."""
+    name = f"native-{digest([toolchain.SOURCE, platform.machine(), cpu_flags(), _with_cuda()])[:8]}"
     return Runtime(f"llama.cpp from {toolchain.SOURCE}", tools_folder() / name / "bin")
 
 
 def is_built() -> bool:
     return toolchain.is_ready(runtime().folder.parent)
+
+
+def _on_drive() -> Path | None:
+    """An archive, since Drive keeps no mark of which files may be run."""
+    return folder / "tools" / f"{runtime().folder.parent.name}.tar.gz" if (folder := drive()) else None
+
+
+def keep_on_drive() -> None:
+    if archive := _on_drive():
+        archive.parent.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(draft := archive.with_suffix(".partial"), "w:gz", compresslevel=1) as tar:
+            tar.add(runtime().folder, "./bin")
+        draft.replace(archive)
+
+
+def take_from_drive() -> None:
+    if not (archive := _on_drive()) or not archive.exists() or is_built():
+        return
+    with files.lock(folder := runtime().folder.parent):
+        try:
+            toolchain.unpack_tar(archive, "./", folder)
+        except (tarfile.TarError, EOFError, zlib.error):
+            files.remove(archive)
+        else:
+            toolchain.mark_ready(folder, "bin/*")
 
 
 def missing_tool() -> str | None:
@@ -77,6 +107,8 @@ class Build:
             (self._folder / "build" / "bin").rename(self._folder / "bin")
             files.remove(self._folder / "build")
             toolchain.mark_ready(self._folder, "bin/*")
+            with contextlib.suppress(OSError):
+                keep_on_drive()
 
     def stop(self) -> None:
         self._stack.close()

@@ -39,6 +39,7 @@ class Tools:
     def install(self, converter: bool = True) -> None:
         if self._installed:
             return
+        native.take_from_drive()
         if converter:
             toolchain.install_libraries()
             if not self._settings.folder:
@@ -63,6 +64,7 @@ class Tools:
     def expect(self, parameters: int, tokens: int) -> None:
         """Start a build beside training if the checks to come make it worth its time."""
         pays = parameters * tokens > WORTH_A_BUILD and platform.machine() == "x86_64" and not self.runtime.uses_gpu()
+        native.take_from_drive()
         if self.may_build and pays and not (self._build or native.is_built()):
             if tool := native.missing_tool():
                 progress.say(f"There is no {tool} to build a faster llama.cpp, so the checks use the prebuilt one.")

@@ -58,29 +58,45 @@ def layers_of(model: Any) -> list[Any]:
     return [layer for child in model.children() for layer in layers_of(child)]
 
 
-def fill(
-    model: Any, checkpoint: Checkpoint, as_seen: Callable[[str, torch.Tensor], torch.Tensor], tables: list[Any]
-) -> None:
-    """Give a skeleton its values. Of the embeddings in `tables`, each pass reads only the rows that it looks up."""
-    parameters, names = Parameters(model, checkpoint), {}
-    held = [list(layer.parameters()) for layer in layers_of(model)] + [[table.weight] for table in tables]
-    deferred = {id(parameter) for each in held for parameter in each}
+Reader = Callable[[], torch.Tensor]
+AsSeen = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+def give_values(
+    model: Any,
+    parameters: Parameters,
+    as_seen: AsSeen,
+    deferred: list[Any],
+    place: Callable[[torch.Tensor], torch.Tensor],
+) -> dict[Any, str]:
+    """Fills a skeleton but for the `deferred` parameters. Returns what stands in for each, with its name."""
+    later, names = set(map(id, deferred)), {}
     aliases: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(id(parameter), []).append(name)
     for parameter in list(model.parameters()):
         name = next(filter(parameters.__contains__, aliases[id(parameter)]), aliases[id(parameter)][0])
-        data = _nothing(parameter) if id(parameter) in deferred else as_seen(name, parameters.read(name))
-        names[id(real := torch.nn.Parameter(data, requires_grad=False))] = name
+        data = _nothing(parameter) if id(parameter) in later else place(as_seen(name, parameters.read(name)))
+        real = torch.nn.Parameter(data, requires_grad=False)
+        if id(parameter) in later:
+            names[real] = name
         for holder, _, attribute in (alias.rpartition(".") for alias in aliases[id(parameter)]):
             setattr(model.get_submodule(holder), attribute, real)
     for name, buffer in model.named_buffers():
         if name in parameters:
             buffer.data = parameters.read(name).to(buffer.dtype)
+    return names
+
+
+def fill(model: Any, checkpoint: Checkpoint, as_seen: AsSeen, tables: list[Any]) -> None:
+    """Give a skeleton its values. Of the embeddings in `tables`, each pass reads only the rows that it looks up."""
+    parameters = Parameters(model, checkpoint)
+    held = [each for layer in layers_of(model) for each in layer.parameters()] + [table.weight for table in tables]
+    names = give_values(model, parameters, as_seen, held, lambda weight: weight)
 
     def read(own: list[Any], *_: Any) -> None:
         for parameter in own:
-            parameter.data = as_seen(names[id(parameter)], parameters.read(names[id(parameter)]))
+            parameter.data = as_seen(names[parameter], parameters.read(names[parameter]))
 
     def drop(own: list[Any], *_: Any) -> None:
         for parameter in own:
@@ -90,7 +106,7 @@ def fill(
         layer.register_forward_pre_hook(functools.partial(read, list(layer.parameters())))
         layer.register_forward_hook(functools.partial(drop, list(layer.parameters())))
     for table in tables:
-        _look_up_on_disk(table, checkpoint, parameters.sources[names[id(table.weight)]][0][0])
+        _look_up_on_disk(table, checkpoint, parameters.sources[names[table.weight]][0][0])
 
 
 def _nothing(like: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,9 @@
 """Loads a base model in the form that training sees, whole or one layer at a time."""
 
+import functools
 import tempfile
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -151,7 +153,6 @@ def load(
     device: str,
     dtype: torch.dtype,
     packed: bool | None = None,
-    fsdp: bool = False,
     whole: bool = False,
 ) -> Any:
     """`packed` keeps NF4 weights in 4 bits, as on a GPU.
@@ -177,7 +178,6 @@ def load(
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=base.double_quant,
             bnb_4bit_compute_dtype=dtype,
-            bnb_4bit_quant_storage=dtype if fsdp else torch.uint8,
             llm_int8_skip_modules=[head, *towers(shape)] if towers(shape) else None,
         )
     if checkpoint.storage in EXPANDED:
@@ -200,6 +200,9 @@ def load(
             module.compute_dtype = dtype
             if not packed:
                 model.set_submodule(name, _expanded(module, dtype))
+            else:
+                # Otherwise each weight is expanded to its stored type, and then copied to this one.
+                module.weight.quant_state.dtype = dtype
         elif canonical(name) in rounded:
             module.weight.data = nf4.as_training_saw(module.weight.data, canonical(name), layout, base).to(dtype)
     if not packed:
@@ -218,9 +221,7 @@ def load(
     return model.requires_grad_(False)
 
 
-def load_by_layer(base: Base, rows: int) -> Any:
-    """A float32 model on the CPU whose decoder layers are read from disk for each pass, and dropped after it."""
-    model = skeleton(base.weights.path, base.trust_remote_code, buffers=True)
+def _as_seen(model: Any, base: Base, rows: int) -> by_layer.AsSeen:
     layout = layout_of(model)
     rounded = nf4.rounded_modules(base, layout)
 
@@ -230,9 +231,32 @@ def load_by_layer(base: Base, rows: int) -> Any:
         weight = with_rows(weight, rows) if module in (layout.embedding, layout.head) else weight
         return nf4.as_training_saw(weight, module, layout, base) if rounds else weight.float()
 
-    by_layer.fill(model, Checkpoint.of_model(base.weights.path), as_seen, token_tables(model))
+    return as_seen
+
+
+def load_by_layer(base: Base, rows: int) -> Any:
+    """A float32 model on the CPU whose decoder layers are read from disk for each pass, and dropped after it."""
+    model = skeleton(base.weights.path, base.trust_remote_code, buffers=True)
+    by_layer.fill(model, Checkpoint.of_model(base.weights.path), _as_seen(model, base, rows), token_tables(model))
     _resize(model, rows, [])
     return model
+
+
+def defer(
+    model: Any, base: Base, rows: int, deferred: list[Any], place: Callable[[torch.Tensor], torch.Tensor]
+) -> dict[Any, by_layer.Reader]:
+    """Fills a skeleton but for the `deferred` parameters. Returns what stands in for each, and its reader."""
+    parameters, as_seen = (
+        by_layer.Parameters(model, Checkpoint.of_model(base.weights.path)),
+        _as_seen(model, base, rows),
+    )
+    names = by_layer.give_values(model, parameters, as_seen, deferred, place)
+    _resize(model, rows, token_tables(model))
+
+    def read(name: str) -> torch.Tensor:
+        return as_seen(name, parameters.read(name))
+
+    return {parameter: functools.partial(read, name) for parameter, name in names.items()}
 
 
 def with_adapter(model: Any, folder: Path, trainable: bool = False) -> Any:

@@ -110,9 +110,9 @@ def with_lora(model: Any, recipe: Recipe, token_rows: Any = None) -> Any:
         raise InputError(f"PEFT cannot apply the train settings to this model: {error}") from error
 
 
-def save(model: Any, folder: Path, state: dict[str, Any] | None = None) -> None:
+def save(model: Any, folder: Path) -> None:
     """Equal training gives equal bytes: no path, and no set in the order of its hashes."""
-    model.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
+    model.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
     config = json.loads((folder / "adapter_config.json").read_text())
     for key in ("target_modules", "target_parameters"):

@@ -17,10 +17,11 @@ LEVELS = torch.tensor([
     -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634,
     0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 ], device="cpu")  # fmt: skip
+_BORDERS = (LEVELS[:-1] + LEVELS[1:]) / 2
 
 
 def _nearest(scaled: torch.Tensor) -> torch.Tensor:
-    return LEVELS[torch.bucketize(scaled, (LEVELS[:-1] + LEVELS[1:]) / 2)]
+    return LEVELS[torch.bucketize(scaled, _BORDERS)]
 
 
 @functools.cache
@@ -74,6 +75,22 @@ def expand(packed: torch.Tensor, state: Any) -> torch.Tensor:
 def _scaled(codes: torch.Tensor, state: Any, scales: torch.Tensor | None = None) -> torch.Tensor:
     scales = (state.absmax if scales is None else scales).float().repeat_interleave(state.blocksize)
     return state.code.float().index_select(0, codes.int()).mul_(scales[: len(codes)])
+
+
+def pack(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Two codes in each byte and a scale for each block, if they give back exactly these float32 values."""
+    if weight.numel() % BLOCK:
+        return None
+    blocks = weight.reshape(-1, BLOCK)
+    scales = blocks.abs().amax(1, keepdim=True)
+    codes = torch.bucketize(blocks / scales.clamp(min=1e-38), _BORDERS, out_int32=True).to(torch.uint8)
+    codes = codes[:, ::2] << 4 | codes[:, 1::2]
+    return (codes, scales) if torch.equal(unpack(codes, scales), blocks) else None
+
+
+def unpack(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    pairs = torch.cartesian_prod(LEVELS, LEVELS).to(codes.device)
+    return pairs.index_select(0, codes.view(-1).int()).view(-1, BLOCK).mul_(scales)
 
 
 def as_training_saw(weight: torch.Tensor, module: str, layout: Layout, base: Base) -> torch.Tensor:

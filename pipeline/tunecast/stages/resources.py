@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunecast import progress
+from tunecast import folders, progress
 from tunecast.config.quants import AUTO, QUANTS
 from tunecast.config.schema import Config
 from tunecast.errors import InputError
@@ -25,7 +25,8 @@ def disk(config: Config, store: Store, sizes: Sizes, to_download: bool) -> list[
     )
     tried = 2 * half * (AUTO in config.export.quants)
     scratch = max(2 * half, half + quants + tried) if config.export.free_scratch else 2 * half + quants + tried
-    needs = [(store.scratch, scratch), (store.root, quants), (config.output, quants + half * config.export.merged)]
+    stamped = store.scratch if folders.drive() else store.root
+    needs = [(store.scratch, scratch), (stamped, quants), (config.output, quants + half * config.export.merged)]
     if to_download:
         from huggingface_hub import constants
 
@@ -54,17 +55,17 @@ def memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None) -> tuple[fl
 
     settings, parameters = config.train, sizes.parameters
     gpus = (gpu_memory() if gpus is None else gpus) if settings.device != "cpu" else []
+    packed = parameters - sizes.unrounded if settings.base == "nf4" and (gpus or settings.fsdp) else 0
+    width = 4 if settings.precision == "fp32" or (settings.precision == "auto" and not gpus) else 2
+    need = packed * 0.57 + (parameters - packed) * width
+    if settings.fsdp:
+        # The embedding and the head are whole in every process.
+        whole = min(sizes.unrounded, 2 * sizes.largest) * width
+        need = whole + (need - whole) / (settings.processes * settings.nodes)
     if gpus:
-        packed = parameters - sizes.unrounded if settings.base == "nf4" else 0
-        shards = settings.processes * settings.nodes if settings.fsdp else 1
-        need = (packed * 0.57 + (parameters - packed) * (4 if settings.precision == "fp32" else 2)) / shards
-        have, where = max(gpus), "GPU memory"
-        fix = "Use train.base=nf4, a smaller model, or train.fsdp over several GPUs."
-    else:
-        need = parameters * (4 if settings.precision in ("auto", "fp32") else 2) * settings.processes
-        have, where = psutil.virtual_memory().total, "memory"
-        fix = "No GPU is in use. Connect one, or choose a smaller model."
-    return need, have, where, fix
+        return need, max(gpus), "GPU memory", "Use train.base=nf4, a smaller model, or train.fsdp over several GPUs."
+    fix = "No GPU is in use. Connect one, or choose a smaller model."
+    return need * settings.processes, psutil.virtual_memory().total, "memory", fix
 
 
 def check_memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None = None) -> None:

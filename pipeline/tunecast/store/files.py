@@ -1,6 +1,7 @@
 """File operations that survive being killed halfway, and locks that die with their process."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -11,9 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tunecast import progress
+from tunecast import folders, progress
 
 _IN_USE = ".locked"
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -36,6 +38,8 @@ def read_json(path: Path) -> Any:
 
 
 def remove(path: Path) -> None:
+    if (drive := folders.drive()) and path.parent.resolve().is_relative_to(drive):
+        _empty(path)
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -43,11 +47,16 @@ def remove(path: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Emptied first, since on Google Drive a deleted file goes to the trash and still counts against the quota."""
-    for file in listing(folder).values():
-        if not file.is_symlink() and file.stat().st_nlink == 1:
-            os.truncate(file, 0)
+    """For what no program has open, and so is safe to empty on any disk."""
+    _empty(folder)
     remove(folder)
+
+
+def _empty(path: Path) -> None:
+    """On Google Drive a deleted file goes to the trash, and still counts against the quota."""
+    for file in () if path.is_symlink() else listing(path).values() if path.is_dir() else [path]:
+        if file.is_file() and not file.is_symlink() and file.stat().st_nlink == 1:
+            os.truncate(file, 0)
 
 
 @contextlib.contextmanager
@@ -74,11 +83,15 @@ def folder_size(folder: Path) -> int:
 
 @contextlib.contextmanager
 def lock(folder: Path, *, shared: bool = False, wait: bool = True, waiting: str = "") -> Iterator[bool]:
-    """Lock a folder itself, where `filelock` would leave a file behind. Yields whether the lock is held."""
+    """Lock a folder itself, where `filelock` would leave a file behind. Yields whether the lock is held.
+
+    On a file system that has no locks, a folder in this machine's cache is locked in its place.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     handle = os.open(folder, os.O_RDONLY)
     mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, handle)
         held = True
         try:
             fcntl.flock(handle, mode | fcntl.LOCK_NB)
@@ -88,9 +101,12 @@ def lock(folder: Path, *, shared: bool = False, wait: bool = True, waiting: str 
                 if waiting:
                     progress.say(waiting)
                 fcntl.flock(handle, mode)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS or folder.is_relative_to(locks := folders.cache_home() / "locks"):
+                raise
+            twin = locks / uuid.uuid5(uuid.NAMESPACE_URL, folder.resolve().as_uri()).hex
+            held = stack.enter_context(lock(twin, shared=shared, wait=wait, waiting=waiting))
         yield held
-    finally:
-        os.close(handle)
 
 
 @contextlib.contextmanager

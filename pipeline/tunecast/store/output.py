@@ -6,7 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
-from tunecast import progress
+from tunecast import folders, progress
 from tunecast.errors import InputError, StageError
 from tunecast.store import files
 from tunecast.store.artifacts import FORMAT, Artifact, Store
@@ -83,9 +83,10 @@ def _deliver(store: Store, bundle: Artifact, folder: Path) -> list[str]:
         # Every old file goes before any new one comes.
         for name in present.keys() - kept:
             if present[name] in old.get(name, ()):
-                (folder / name).unlink()
+                files.remove(folder / name)
                 if name.endswith(".gguf") and name not in new:
-                    progress.say(f"{name} was of an earlier release, and is removed. The store still has it.")
+                    stored = "" if folders.drive() else " The store still has it."
+                    progress.say(f"{name} was of an earlier release, and is removed.{stored}")
                 with contextlib.suppress(OSError):
                     (folder / name).parent.rmdir()
             elif name in new:

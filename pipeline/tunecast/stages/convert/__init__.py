@@ -5,25 +5,26 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunecast.engine.run import Run
-from tunecast.engine.stage import Keep, Stage
+from tunecast.engine.stage import SPENT, Keep, Stage
 from tunecast.engine.step import step
 from tunecast.llamacpp import converter
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.toolchain import Converter
 from tunecast.stages.merge import HalfFacts, Merged
 from tunecast.stages.values import MODEL, File, Link, Rehearsal
-from tunecast.store.content import Content
+from tunecast.store.content import Content, unkeyed
 
 
 @step("convert")
 def convert(run: Run, merged: Merged, rehearsal: Rehearsal, projector: File | None = None) -> File:
-    half = dataclasses.replace(converted(run, merged, rehearsal), eyes=projector.eyes if projector else None)
+    spend = run.config.export.free_scratch and not run.config.export.merged
+    half = dataclasses.replace(converted(run, merged, rehearsal, spend), eyes=projector.eyes if projector else None)
     _free(run, half.chain[:-1])
     return half
 
 
-def converted(run: Run, merged: Merged, rehearsal: Rehearsal) -> File:
-    made = run.obtain(Convert(merged.made.part(), rehearsal.header, merged.made.facts.type, run.tools.converter))
+def converted(run: Run, merged: Merged, rehearsal: Rehearsal, spend: bool = False) -> File:
+    made = run.obtain(Convert(merged.made.part(), rehearsal.header, merged.made.facts.type, run.tools.converter, spend))
     return File((Link("merge", merged.made, None),), moved=merged.moved).then("convert", made, made.facts.type)
 
 
@@ -47,8 +48,13 @@ class Convert(Stage[HalfFacts]):
     vocabulary: Content
     type: str
     converter: Converter
+    spend: bool = unkeyed(default=False)
+
+    def spends(self) -> Content | None:
+        return self.merged if self.spend else None
 
     def run(self, out: Path, log: Path) -> HalfFacts:
-        vocabulary = headers.read(self.vocabulary.path)
-        converter.convert(self.converter, self.merged.path, vocabulary, out / MODEL, self.type.lower(), log)
+        vocabulary, ours = headers.read(self.vocabulary.path), out / SPENT / self.merged.path.name
+        folder = ours if ours.exists() else self.merged.path
+        converter.convert(self.converter, folder, vocabulary, out / MODEL, self.type.lower(), log, folder == ours)
         return HalfFacts(type=self.type)

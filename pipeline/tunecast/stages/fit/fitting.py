@@ -133,11 +133,14 @@ class Fitting:
     def _divergences(self, task: list[int], general: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """The mean KL of each kind of row, over the trained model's likeliest tokens and all others as one more."""
         rows: list[Tokens] = [self.lesson.rows[at] for at in task + general]
+        device = self.student.device
         ids, theirs = (
-            torch.cat([self._predicted[name][at] for at in task + general]).to(self.student.device)
-            for name in ("ids", "scores")
+            torch.cat([self._predicted[name][at] for at in task + general]).to(device) for name in ("ids", "scores")
         )
-        ours = head.logits(self.model, flat.hidden_states(self.model, rows)).log_softmax(-1).gather(1, ids.long())
+        # The layers' rounding to bf16 is small beside the file's own. The head's would not be, where logits are large.
+        with torch.autocast(device, torch.bfloat16, hardware.choose_precision("auto", device) == "bf16", False):
+            hidden = flat.hidden_states(self.model, rows)
+        ours = head.logits(self.model, hidden.float()).log_softmax(-1).gather(1, ids.long())
         rests = [(1 - each.exp().sum(1)).clamp(min=1e-6) for each in (theirs, ours)]
         found = (theirs.exp() * (theirs - ours)).sum(1) + rests[0] * (rests[0] / rests[1]).log()
         count = sum(len(self._predicted["ids"][at]) for at in task)

@@ -70,7 +70,7 @@ class Index:
         for transposed in (False, True):
             turned = weight.mT if transposed else weight
             found = collections.defaultdict(list)
-            for place, row in enumerate(turned.contiguous().view(-1, turned.shape[-1]).view(torch.uint8).numpy()):
+            for place, row in enumerate(turned.flatten().view(torch.uint8).view(turned[..., 0].numel(), -1).numpy()):
                 if (home := known.get(hash(row.tobytes()))) is None:
                     break
                 found[home[0]].append((home[1], place))

@@ -210,7 +210,7 @@ def _round_input(block: int, _: Any, inputs: tuple[torch.Tensor, ...]) -> torch.
 
     The gradient reaches that value too, so a fit can learn that a channel which towers over the others costs precision.
     """
-    blocks = inputs[0].unflatten(-1, (-1, block))
+    blocks = inputs[0].float().unflatten(-1, (-1, block))
     unit = (blocks.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
     with torch.no_grad():
         lost = (exact := blocks / unit).round().sub_(exact)

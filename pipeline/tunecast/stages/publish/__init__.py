@@ -68,8 +68,8 @@ def publish(
     bundle = run.obtain(stage)
 
     def deliver() -> None:
-        if config.export.merged:
-            run.need(merged.made)
+        for made in [*(file.made for file in ggufs), *[merged.made] * config.export.merged]:
+            run.need(made)
         run.result.warn(*output.deliver(run.store, bundle, config.output))
 
     began = project(config, run.store)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunecast import folders
 from tunecast.config.schema import Config
 from tunecast.engine.run import Run
 from tunecast.engine.stage import Facts, Stage
@@ -87,6 +88,11 @@ class Stamp(Stage[FileFacts]):
     quant: str
     vocabulary: Content
     serving: Serving
+
+    @property
+    def scratch(self) -> bool:
+        """A drive has room for the file once, and that is in the output folder."""
+        return folders.drive() is not None
 
     def run(self, out: Path, log: Path) -> FileFacts:
         headers.write(

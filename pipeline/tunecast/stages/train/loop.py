@@ -14,7 +14,7 @@ import transformers
 from tunecast import progress
 from tunecast.errors import InputError, StageError
 from tunecast.model import hardware, loading, lora
-from tunecast.stages.train import checkpoints, course, fused, neftune
+from tunecast.stages.train import checkpoints, course, fused, neftune, sharding
 from tunecast.stages.train.job import Job, Schedule
 from tunecast.stages.train.trainer import Trainer
 from tunecast.stages.train.watcher import Watcher
@@ -36,9 +36,9 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
     resumed, facts = _agree((resumed, facts))
     model = _model(job, facts, arguments.device)
     inner = model.get_base_model()
-    if machine.gradient_checkpointing is True or (
-        machine.gradient_checkpointing and _needs_checkpointing(inner, samples.longest * recipe.batch_size, facts)
-    ):
+    wanted = machine.gradient_checkpointing and not machine.fsdp
+    tokens = samples.longest * recipe.batch_size
+    if wanted and (machine.gradient_checkpointing is True or _needs_checkpointing(inner, tokens, facts)):
         inner.gradient_checkpointing_enable({"use_reentrant": False})
     looks = HELD_OUT_LOSSES * (2 if recipe.keep_best else 1)
     eval_steps = max(1, schedule.steps // looks) if machine.eval_steps is None else machine.eval_steps
@@ -94,8 +94,6 @@ def _agree(value: Any) -> Any:
 
 def _arguments(kind: Any, job: Job, steps: int, facts: dict[str, Any]) -> Any:
     recipe, on_gpu = job.recipe, facts["device"] == "cuda"
-    if job.machine.fsdp and not on_gpu:
-        raise InputError("train.fsdp needs GPUs.")
     warmup = round(recipe.warmup_ratio * steps) if recipe.warmup_steps is None else recipe.warmup_steps
     shared = ("learning_rate", "lr_scheduler_type", "weight_decay", "max_grad_norm", "seed")
     arguments = kind.arguments(
@@ -110,8 +108,6 @@ def _arguments(kind: Any, job: Job, steps: int, facts: dict[str, Any]) -> Any:
         fp16=facts["precision"] == "fp16",
         use_cpu=not on_gpu,
         gradient_checkpointing=False,
-        fsdp=job.machine.fsdp or None,
-        fsdp_config={"cpu_ram_efficient_loading": False} if job.machine.fsdp else None,
         ddp_find_unused_parameters=False,
         save_strategy="no",
         logging_steps=1,
@@ -126,11 +122,13 @@ def _arguments(kind: Any, job: Job, steps: int, facts: dict[str, Any]) -> Any:
 
 def _model(job: Job, facts: dict[str, Any], device: torch.device) -> Any:
     dtype = hardware.DTYPES[facts["precision"]]
-    model = loading.load(job.base, job.rows, device.type, dtype, fsdp=job.machine.fsdp)
+    shards = sharding.Shards(job, device, dtype) if job.machine.fsdp else None
+    model = shards.model if shards else loading.load(job.base, job.rows, device.type, dtype)
     transformers.set_seed(job.recipe.seed)
     model = lora.resume(model, job.start) if job.start else lora.attach(model, job.recipe, job.new_tokens, job.markers)
-    if not job.machine.fsdp:
-        fused.fuse(model)
+    if shards:
+        shards.adapt(model)
+    fused.fuse(model)
     for module in model.modules():
         # PEFT would copy each layer's input to float32, only for autocast to copy it back.
         if hasattr(module, "cast_input_dtype_enabled") and dtype != torch.float32 and not job.recipe.use_dora:
@@ -157,15 +155,12 @@ def _on_signal(handler: Any) -> Iterator[None]:
 
 
 def _save(trainer: Any, out: Path, facts: dict[str, Any]) -> None:
-    trained = {name: value for name, value in trainer.model.named_parameters() if value.requires_grad}
-    if trainer.is_fsdp_enabled:
-        trained = {name: value.full_tensor() for name, value in trained.items()}
-    if not all(value.isfinite().all() for value in trained.values()):
+    if not all(value.isfinite().all() for value in trainer.model.parameters() if value.requires_grad):
         raise StageError("The last step left NaN or infinity in the adapter. Lower train.learning_rate.")
     if facts["skipped_steps"] == trainer.state.global_step:
         raise StageError("Every step overflowed in fp16 and was skipped. Train longer, or set train.precision=fp32.")
     if trainer.is_world_process_zero():
-        lora.save(trainer.model, out / "adapter", trained if trainer.is_fsdp_enabled else None)
+        lora.save(trainer.model, out / "adapter")
         history = trainer.state.log_history
         curves = {key: [(each["step"], each[key]) for each in history if key in each] for key in ("loss", "eval_loss")}
         more = {

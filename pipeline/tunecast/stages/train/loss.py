@@ -47,7 +47,7 @@ def token_losses(
 ) -> torch.Tensor:
     """Call it, and the backward pass, inside `flat.attention_by_row`.
 
-    Each call of a `sharded` head is an exchange between all processes, so each process calls it exactly once.
+    Each call of a `sharded` layer is an exchange between all processes, so each process makes exactly one pass.
     """
     try:
         hidden = flat.hidden_states(model, rows, share, one_pass=sharded)
@@ -55,8 +55,8 @@ def token_losses(
         logits = padded.own_logits(model, rows) / temperature
         return functional.cross_entropy(logits, padded.labels(rows, model.device), reduction="none")
     wanted, layer = padded.labels(rows, model.device), model.get_output_embeddings()
-    chunk = len(hidden) if sharded else max(128, LOGITS_PER_CHUNK // model.config.get_text_config().vocab_size)
-    if type(layer) is torch.nn.Linear and layer.bias is None and not (layer.weight.requires_grad or sharded):
+    chunk = max(128, LOGITS_PER_CHUNK // model.config.get_text_config().vocab_size)
+    if type(layer) is torch.nn.Linear and layer.bias is None and not layer.weight.requires_grad:
         finish = head.finish_of(model)
         finish = head.Finish(finish.scale / temperature, finish.cap and finish.cap / temperature)
         return _FrozenHead.apply(hidden, layer.weight, wanted, chunk, finish)

@@ -36,10 +36,10 @@ class Stepping(Upstream):
         super().__init__(**options)
         for parameter, values in precise:
             parameter.data = values
-        self.samples, self.schedule = samples, schedule
+        self.samples, self.schedule, self.sharded = samples, schedule, job.machine.fsdp
         self.micro_batch, self.may_checkpoint = job.recipe.batch_size, bool(job.machine.gradient_checkpointing)
         self.inner, self.share = self.model.get_base_model(), not _has_dropout(self.model)
-        # Ours is the model's own forward, so that DDP's and FSDP's wrappers and autocast all see it.
+        # Ours is the model's own forward, so that DDP's wrapper and autocast see it.
         self.inner.forward = self.forward
         if self.args.fp16 and self.args.use_cpu:
             # accelerate scales the loss only on accelerators, and unscaled fp16 gradients underflow on a CPU too.
@@ -91,7 +91,7 @@ class Stepping(Upstream):
         passes = math.ceil(len(rows) / processes / self.micro_batch)
         for number in range(passes):
             part = ours[number * self.micro_batch : (number + 1) * self.micro_batch]
-            local = number < passes - 1 and not self.is_fsdp_enabled
+            local = number < passes - 1
             # A process with no rows left still takes part in the exchange.
             batch = self.gathered(part or rows[:1])
             with (
@@ -136,7 +136,7 @@ class Trainer(Stepping, trl.SFTTrainer):
         return trl.SFTConfig(dataset_kwargs={"skip_prepare_dataset": True}, **shared)
 
     def forward(self, rows: Sequence[Tokens], **_: Any) -> torch.Tensor:
-        return loss.flat_loss(self.inner, rows, self.share, sharded=self.is_fsdp_enabled)
+        return loss.flat_loss(self.inner, rows, self.share, sharded=self.sharded)
 
     def size(self, rows: Sequence[Tokens]) -> int:
         return sum(sum(row.trained[1:]) for row in rows)
@@ -153,7 +153,7 @@ class Trainer(Stepping, trl.SFTTrainer):
             with flat.attention_by_row(self.inner):
                 total = sum(float(self.model_wrapped(rows=part)) for part in parts)
         except torch.OutOfMemoryError:
-            if self.is_fsdp_enabled:
+            if self.sharded:
                 raise
             progress.say("Out of memory: this held-out loss is left out.")
             return None

@@ -1,0 +1,68 @@
+"""Fitted files beside the plain ones and those with an importance matrix, in `llama-server` on held-out rows."""
+
+import ast
+import json
+import random
+import sysconfig
+from pathlib import Path
+
+from kit import tiny
+
+from benchmarks import inputs
+from benchmarks.export import TUNECAST
+from benchmarks.measure import measure
+
+WAYS = {
+    "plain": ["export.fit=false"],
+    "importance matrix": ["export.fit=false", "export.imatrix=true"],
+    "fitted": ["export.fit=true"],
+}
+
+
+def _report(folder, way, arguments, quants):
+    command = [*TUNECAST, "run", *arguments, *WAYS[way], f"export.quants=[{','.join(quants)}]"]
+    run = measure([*command, f"output={folder / 'out'}", "--no-prefect", "--json"], folder, watch=[folder / "out"])
+    reply = json.loads(run.output)
+    seconds = {(stage["name"], stage["quant"]): stage["seconds"] for stage in reply["stages"]}
+    if way == "plain":
+        print(f"training {seconds['train', None]:.0f} s; as trained: {reply['models']['trained']['metrics']}")
+    for file in reply["files"]:
+        quant = file["quant"]
+        told = f"{quant:7}{way:18}{file['bytes'] / 1e6:4.0f} MB, {file['rows']} rows, KL {file['kl']:.4f}"
+        told += f", general KL {file['general_kl']:.3f}, {file['metrics']}"
+        if way == "fitted":
+            memory = run.peak(run.memory_by_stage, f"fit {quant}")
+            told += f", {seconds['fit', quant]:.0f} s, {memory:.2f} GB {file['unfitted'] or ''}"
+        print(told, flush=True)
+
+
+def labels(folder):
+    config, overrides = inputs.rows()
+    arguments = [config, *overrides, "model=openai-community/gpt2", "train.max_steps=300"]
+    for way in WAYS:
+        _report(folder, way, arguments, ["Q2_K", "Q3_K_M", "Q4_K_M"])
+    for way in WAYS:
+        _report(folder, way, [*arguments, "verify.samples=1000"], ["Q2_K" if way == "fitted" else "Q4_K_M"])
+
+
+def _docstrings():
+    """The first paragraph of each short docstring in Python's standard library, asked for by its signature."""
+    for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
+                told = " ".join((ast.get_docstring(node) or "").split("\n\n")[0].split())
+                if 40 <= len(told) <= 240:
+                    yield f"Describe {file.stem}.{node.name}({ast.unparse(node.args)})", told
+
+
+def prose(folder):
+    rows = list(dict(_docstrings()).items())
+    random.Random(0).shuffle(rows)
+    config = {"model": "ibm-granite/granite-4.0-350m", "verify": {"samples": 60}}
+    config["data"] = {"train": str(tiny.write_table(folder / "train.csv", rows[60:]))}
+    config["data"] |= {"eval": str(tiny.write_table(folder / "test.csv", rows[:60]))}
+    config["data"] |= {"system": "Write the docstring.", "prompt": "{text}", "response": "{label}"}
+    config["train"] = {"base": "16bit", "learning_rate": 3e-4, "batch_size": 16, "max_steps": 40}
+    (folder / "prose.yaml").write_text(json.dumps(config))
+    for way in WAYS:
+        _report(folder, way, [folder / "prose.yaml"], ["Q2_K", "Q3_K_M"])

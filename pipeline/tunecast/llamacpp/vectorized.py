@@ -1,0 +1,73 @@
+"""Compiles llama.cpp's block quantizers with vector instructions, to be loaded into the prebuilt `llama-quantize`.
+
+Every usual build runs them as scalar code, since a compiler may not reorder their sums unless it is told to. The
+reordering changes a file's bytes, so the compiler is named in the key of each file that this library writes.
+"""
+
+import functools
+import platform
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunecast import processes
+from tunecast.errors import StageError
+from tunecast.folders import tools_folder
+from tunecast.llamacpp import native, toolchain
+from tunecast.store import files
+from tunecast.store.content import unkeyed
+from tunecast.store.hashing import digest
+
+FLAGS = (
+    "-O3", "-mavx2", "-mfma", "-mf16c", "-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math",
+    "-fno-math-errno", "-DNDEBUG", "-D_GNU_SOURCE",
+)  # fmt: skip
+REPLACED = ("q2_K", "q3_K", "q4_K", "q5_K", "q6_K", "iq4_nl", "iq4_xs")
+"""The types whose scales are searched for. Nothing else of the newer source reaches the prebuilt program."""
+GAINS = re.compile(r"Q\d_K.*|IQ4_.*")
+LIBRARY = "libtunecast-quants.so"
+
+
+@dataclass(frozen=True)
+class Library:
+    version: str
+    folder: Path = unkeyed()
+
+    def launcher(self, log: Path) -> list[object]:
+        """What goes before the program in a command. LD_PRELOAD itself cannot hold a path with a space."""
+        with files.lock(self.folder):
+            if not toolchain.is_ready(self.folder):
+                self._build(log)
+        return ["env", f"LD_LIBRARY_PATH={self.folder}", f"LD_PRELOAD={LIBRARY}"]
+
+    def _build(self, log: Path) -> None:
+        toolchain.install_source()
+        ggml, exports = toolchain.source_folder() / "ggml", self.folder / "exports.map"
+        exports.write_text(f"{{ global: {' '.join(f'quantize_{name};' for name in REPLACED)} local: *; }};\n")
+        command = ["cc", *FLAGS, "-fPIC", "-shared", "-I", ggml / "include", "-I", ggml / "src"]
+        command += [ggml / "src" / "ggml-quants.c", "-lm"]
+        try:
+            processes.run("cc", [*command, "-Xlinker", f"--version-script={exports}", "-o", self.folder / LIBRARY], log)
+        except StageError as error:
+            raise StageError(f"The faster quantizer did not build. Set llamacpp.quantizer=stock. {error}") from error
+        toolchain.mark_ready(self.folder, LIBRARY)
+
+
+def lack(runtime: toolchain.Runtime) -> str | None:
+    if platform.system() != "Linux" or not {"avx2", "fma", "f16c"} <= set(native.cpu_flags().split()):
+        return "Linux on an x86 CPU with AVX2"
+    if runtime != toolchain.prebuilt():
+        return "the prebuilt llama.cpp"
+    return None if shutil.which("cc") else "a C compiler"
+
+
+def library() -> Library:
+    version = f"{toolchain.SOURCE} by {_compiler()} with {digest([FLAGS, REPLACED])[:8]}"
+    return Library(version, tools_folder() / f"quantizer-{digest(version)[:8]}")
+
+
+@functools.cache
+def _compiler() -> str:
+    return subprocess.run(["cc", "--version"], capture_output=True, text=True).stdout.partition("\n")[0]
