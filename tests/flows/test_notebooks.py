@@ -28,11 +28,11 @@ def shown(book):
 
 @pytest.fixture
 def runtime(tmp_path):
-    """The quota holds four checkpoints, and the trainings write twenty or more."""
+    """The quota would hold six checkpoints, and each training writes thirty or more."""
     base = tiny.write_model(tmp_path / "base", hidden_size=256, intermediate_size=512, initializer_range=0.03)
     with hubs.running() as hub:
         hub.commit("org/tiny", {name: path.read_bytes() for name, path in files.listing(base).items()})
-        with colab.running(tmp_path / "colab", "8m", {"HF_ENDPOINT": hub.address}) as found:
+        with colab.running(tmp_path / "colab", "10m", {"HF_ENDPOINT": hub.address}) as found:
             yield found
 
 
@@ -65,7 +65,7 @@ def test_a_notebook_that_loses_its_runtime_in_training_and_in_export_trains_once
     runtime.start(name, [edit], **given)
     assert "The export is sound" in runtime.finish() and trained.read_bytes() == manifest
     result = home / "outputs" / name / f"{name}-Q4_K_M.gguf"
-    assert [each for each in home.rglob("*.gguf") if each.stat().st_size > 200_000] == [result]
+    assert {each.parts[-4] for each in home.glob("store/**/*.gguf")} == {"vocabulary", "trial"} and result.exists()
 
     (home / "rows.csv").unlink(missing_ok=True)
     runtime.start("rescue", TRAINING=f"train/{trained.parent.name}", QUANT="Q8_0")

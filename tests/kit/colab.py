@@ -54,7 +54,7 @@ class Colab:
         env |= {"XDG_CACHE_HOME": self.local, "HF_HOME": self.local / "hf", "TMPDIR": self.local / "tmp"}
         env |= {"TUNECAST_TOOLS": tools_folder(), "TEST_MARK": self._mark, "STAND_IN_DRIVE": self.folder / "drive"}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(programs.ROOT / "tests"), env.get("PYTHONPATH")]))
-        enter = ["nsenter", "-Um", "--preserve-credentials", "-t", str(self._holder)]
+        enter = ["nsenter", "-U", "-m", "--preserve-credentials", "-t", str(self._holder)]
         program = ["env", f"LD_PRELOAD={self.folder / 'drive.so'}", sys.executable, "-m", __name__, self.local]
         self._process = subprocess.Popen([*enter, *program], env=env)
 

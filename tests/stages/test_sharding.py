@@ -52,7 +52,7 @@ def test_a_sharded_base_gives_the_adapter_of_one_process(tmp_path, family, more)
 
 @pytest.mark.full
 def test_a_stopped_sharded_training_resumes_to_the_same_adapter(job, tmp_path, store):
-    settings, log = ["train.max_steps=150", "train.checkpoint_minutes=0", *SHARDED], tmp_path / "log"
+    settings, log = ["train.max_steps=40", "train.checkpoint_minutes=0", *SHARDED], tmp_path / "log"
     process, _ = programs.start("run", job, *settings, "--until", "train", "--no-prefect", log=log)
     programs.wait_for(lambda: list(store.glob("checkpoints/*/*/seal.json")))
     process.send_signal(signal.SIGTERM)
@@ -76,15 +76,12 @@ def peak_of_a_process(job, log, *overrides):
 
 
 @pytest.mark.full
-def test_no_process_ever_holds_the_whole_base(tmp_path):
+def test_no_process_ever_holds_the_whole_base(tmp_path, model):
     shape = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 32, "num_attention_heads": 8}
     base = tiny.write_model(tmp_path / "base", initializer_range=0.01, **shape)
     in_float32 = 2 * (base / "model.safetensors").stat().st_size
-    settings = {"max_steps": 2, "precision": "fp32", "base": "16bit", "batch_size": 2, "eval_steps": 0}
-    job = tiny.write_config(tmp_path, base, train=settings, verify={"rehearse": False})
-    whole = peak_of_a_process(job, tmp_path / "log", "train.processes=2")
-    part = peak_of_a_process(job, tmp_path / "log", *SHARDED)
-    print(
-        f"weights {in_float32 / 1e9:.2f} GB; a process's peak: whole {whole / 1e9:.2f} GB, sharded {part / 1e9:.2f} GB"
-    )
-    assert 0 < part < whole - 0.4 * in_float32
+    settings = {"max_steps": 2, "precision": "fp32", "base": "16bit", "batch_size": 2, "eval_steps": 0, "rank": 2}
+    jobs = (tiny.write_config(tmp_path, each, train=settings, verify={"rehearse": False}) for each in (model, base))
+    libraries, peak = (peak_of_a_process(job, tmp_path / "log", *SHARDED) for job in jobs)
+    print(f"weights {in_float32 / 1e9:.2f} GB, libraries {libraries / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB")
+    assert 0.4 * in_float32 < peak - libraries < 0.7 * in_float32

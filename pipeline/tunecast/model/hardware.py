@@ -10,6 +10,7 @@ from tunecast.errors import InputError
 from tunecast.model.families import family
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_MAPPINGS = -1, -3, -4
 
 
 def choose_device(wanted: str) -> str:
@@ -40,8 +41,13 @@ def reuse_freed_memory(any_size: bool = False) -> None:
     `any_size` keeps blocks of over 32 MB too, which suits work that holds only a few at a time.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, most_mappings = -1, -3, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 * 2**20)
         if any_size:
-            ctypes.CDLL(None).mallopt(most_mappings, 0)
+            ctypes.CDLL(None).mallopt(_MOST_MAPPINGS, 0)
+
+
+def return_freed_memory() -> None:
+    """For work that frees large tensors between others that it keeps, which leaves glibc's heap full of holes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**17)

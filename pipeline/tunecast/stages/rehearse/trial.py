@@ -4,7 +4,6 @@ import contextlib
 import random
 import shutil
 import statistics
-import tempfile
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -117,8 +116,7 @@ class Trial(Stage[CopyFacts]):
 
         ids = random.Random(0).sample(range(3, miniature.ROWS - miniature.SPARE_ROWS), PROMPT + ANSWER)
         row, facts = Tokens.of(ids[:PROMPT], ids[PROMPT:]), CopyFacts()
-        with tempfile.TemporaryDirectory(dir=out) as name:
-            work = Path(name)
+        with files.temporary() as work:
             base = Base(
                 Content("", work / "base"), self.tuning.base if self.tuning else "16bit", False, self.trust_remote_code
             )

@@ -120,8 +120,7 @@ def fuse(model: Any) -> None:
         if _is_plain(module):
             module.forward = functools.partial(_by_token, _Linear, module, [module])
             weight = module.base_layer.weight
-            held = weight.is_cpu and weight.is_contiguous()
-            if held and weight.dtype == torch.float32 and not isinstance(module.base_layer, Conv1D):
+            if weight.is_cpu and weight.dtype == torch.float32 and not isinstance(module.base_layer, Conv1D):
                 # MKL's forward product is faster on a weight that is laid out column by column.
                 weight.data = weight.data.T.contiguous().T
         elif kind in _GATED_MLPS and module.config.hidden_act == "silu":

@@ -5,7 +5,7 @@ torch's FSDP is not used: it takes a model that is already loaded, and NF4 only 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tunecast import progress
-from tunecast.model import by_layer, loading, nf4
+from tunecast.model import by_layer, hardware, loading, nf4
 from tunecast.stages.train.job import Job
 
 
@@ -40,6 +40,12 @@ def _spread(weight: torch.Tensor, device: torch.device, dtype: torch.dtype) -> C
     return lambda: nf4.unpack(codes.gather(), scales.gather()).to(dtype).view(shape)
 
 
+def _drop(parameters: Iterable[Any]) -> None:
+    """With no shape, since moving the model to its device could fill one, and so that a stray use fails."""
+    for parameter in parameters:
+        parameter.data = parameter.data.new_empty([0] * parameter.ndim)
+
+
 class Shards:
     """Every process must run the same layers in the same order.
 
@@ -47,19 +53,21 @@ class Shards:
     """
 
     def __init__(self, job: Job, device: torch.device, dtype: torch.dtype) -> None:
+        hardware.return_freed_memory()
         model = self.model = loading.skeleton(job.base.weights.path, job.base.trust_remote_code, buffers=True)
         saved = tuple(f".{name}" for name in job.recipe.modules_to_save)
         trained = {each for name, part in model.named_modules() if name.endswith(saved) for each in part.parameters()}
         layers = by_layer.layers_of(model)
         matrices = [each for layer in layers for each in layer.parameters() if each.ndim > 1 and each not in trained]
         readers = loading.defer(model, job.base, job.rows, matrices, lambda weight: weight.to(device, dtype))
-        self._nothing, self._gathered = torch.zeros((), device=device, dtype=dtype), list[Any]()
+        self._gathered: list[Any] = []
         self._gather: dict[Any, Callable[[], torch.Tensor]] = {}
         for number, (parameter, read) in enumerate(readers.items()):
             if distributed.get_rank() == 0:
                 progress.update("sharding the base", number + 1, len(readers), "tensor")
             self._gather[parameter] = _spread(read(), device, dtype)
-            parameter.data = self._nothing.expand(parameter.shape)
+            # PEFT needs the shape.
+            parameter.data = torch.zeros((), device=device, dtype=dtype).expand(parameter.shape)
         for buffer in model.buffers():
             buffer.data = buffer.data.to(device)
         for layer in layers:
@@ -68,8 +76,7 @@ class Shards:
             layer.forward = functools.partial(checkpoint, run, use_reentrant=False)
 
     def _run(self, own: list[Any], forward: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
-        for parameter in self._gathered:
-            parameter.data = self._nothing.expand(parameter.shape)
+        _drop(self._gathered)
         self._gathered = own
         for parameter in own:
             parameter.data = self._gather[parameter]()
@@ -82,5 +89,6 @@ class Shards:
             for magnitude in getattr(module, "lora_magnitude_vector", {}).values():
                 if gather := self._gather.get(module.base_layer.weight):
                     magnitude.weight.data = gather().float().norm(dim=0 if module.fan_in_fan_out else 1)
+        _drop(self._gather)
         frozen = [name for name, each in adapted.named_parameters() if not each.requires_grad]
         torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(adapted, frozen)
