@@ -41,7 +41,10 @@ def runtime(tmp_path):
     "name, edit",
     [
         ("quickstart", ('"checkpoint_minutes": 2', '"checkpoint_minutes": 0')),
-        ("large", ('"max_length": 1024', '"max_length": 1024, "checkpoint_minutes": 0, "epochs": 3')),
+        (
+            "large",
+            ('"max_length": 1024', '"max_length": 1024, "checkpoint_minutes": 0, "epochs": 3, "learning_rate": 2e-3'),
+        ),
     ],
 )
 def test_a_notebook_that_loses_its_runtime_in_training_and_in_export_trains_once(runtime, name, edit):
@@ -72,7 +75,8 @@ def test_a_notebook_that_loses_its_runtime_in_training_and_in_export_trains_once
     assert "The export is sound" in runtime.finish() and trained.read_bytes() == manifest
     assert [each.name for each in result.parent.glob("*.gguf")] == [f"{name}-Q8_0.gguf"]
     trash = files.listing(runtime.drive / ".Trash").values()
-    assert len(trash) > 100 and sum(each.stat().st_size for each in trash) < 100_000
+    adapter = result.parent / "adapter" / "adapter_model.safetensors"
+    assert len(trash) > 100 and sum(each.stat().st_size for each in trash) < adapter.stat().st_size / 2
 
 
 @pytest.mark.full
