@@ -18,7 +18,7 @@ class Hub(http.server.ThreadingHTTPServer):
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.heads, self.private, self.gated, self.blobs = {}, {}, {}, set(), {}
 
-    failing = None
+    failing, commit_faults = None, ()
 
     def commit(self, repository, files):
         name = hashlib.sha1(repr((repository, files)).encode()).hexdigest()
@@ -93,6 +93,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             )
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.reply({"error": "Invalid credentials"}, 401)
+        if "/commit/" in self.path and hub.commit_faults:
+            status, *hub.commit_faults = hub.commit_faults
+            return self.reply({"error": f"Reason {status}"}, status, Retry_After=0)
         if "/commit/" in self.path:
             entries = [entry for entry in map(json.loads, body.splitlines()) if entry["key"] != "header"]
             files = dict(hub.files(repository := "/".join(self.path.split("/")[3:5])))

@@ -100,6 +100,14 @@ def test_a_later_push_removes_only_what_tunecast_put_there_and_can_make_it_publi
     assert not hub.private["me/tiny"] and b"tiny-F16.gguf" in hub.files("me/tiny")[".tunecast-files.json"]
 
 
+@pytest.mark.parametrize("faults, pushed", [([429, 503], True), ([400, 400], False)])
+def test_a_push_outlasts_passing_faults_and_gives_the_hubs_reason_for_others(job, hub, faults, pushed):
+    hub.commit_faults = faults
+    reply = tunecast("push", job, env=hub.env | {"HF_TOKEN": TOKEN})
+    assert reply["ok"] == ("tiny-F16.gguf" in hub.files("me/tiny")) == pushed
+    assert pushed or (reply["error"].endswith("with 400: Reason 400.") and hub.commit_faults == [400])
+
+
 @pytest.mark.full
 def test_a_fresh_machine_exports_a_finished_training_that_it_could_not_train(job, hub, model, tmp_path):
     hub.commit("org/tiny", content(model))

@@ -299,3 +299,12 @@ def test_a_model_larger_than_memory_is_checked_within_its_time_budget(job, monke
     result = tunecast.run(job, ["verify.reference_minutes=1e-9"])
     assert 0 < result.files[0].rows < 10 and result.files[0].kl < 0.001
     assert any("reference_minutes ran out" in warning for warning in result.warnings)
+
+    def rows():
+        return tunecast.run(job, ["verify.reference_minutes=1e-9"], until="reference").models["trained"].rows
+
+    assert rows() == result.files[0].rows
+    with monkeypatch.context() as patch:
+        patch.setattr("tunecast.stages.resources.gpu_memory", lambda: [2**34])
+        assert (longer := rows()) > result.files[0].rows
+    assert rows() == longer

@@ -3,8 +3,11 @@
 The token comes from `hf auth login` or HF_TOKEN and is read only by `huggingface_hub`.
 """
 
+import itertools
 import json
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from tunecast.config.schema import Config
 from tunecast.errors import CheckError, InputError, StageError
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.tools import Tools
+from tunecast.sources.download import ATTEMPTS
 from tunecast.store import output
 from tunecast.store.published import published, require_as_written
 
@@ -21,6 +25,8 @@ LARGEST_FILE = 48_000_000_000
 """The Hub takes files of up to 50 GB."""
 PUSHED = ".tunecast-files.json"
 """In the repository: what the last push put there, which is all that a later one may remove."""
+LONGEST_WAIT = 300
+"""Seconds, which is the window of the Hub's rate limits."""
 WITH_ROWS = ("report.html", "report.json")
 """These quote held-out rows, so they go only when asked for."""
 
@@ -40,52 +46,70 @@ def push(config: Config, repository: str, public: bool, with_report: bool, large
             if name.endswith(".gguf") and path.stat().st_size > largest:
                 del uploads[name]
                 uploads |= {part.name: part for part in _split(config, path, Path(folder), largest)}
+        return _patiently(repository, lambda: _commit(repository, config.name, uploads, public, folder))
+
+
+def _patiently(repository: str, send: Callable[[], str]) -> str:
+    """A whole push is safe to repeat: the Hub skips what it already has, and the client makes no empty commit."""
+    import huggingface_hub as hub
+
+    for attempt in itertools.count(1):
         try:
-            api = hub.HfApi()
-            created = api.create_repo(repository, private=not public, exist_ok=True)
-            found = api.model_info(created.repo_id)
-            if not (public or found.private):
-                raise InputError(f"{created.repo_id} exists and is public. Add --public to push to it.")
-            present = {each.rfilename for each in found.siblings or ()}
-            earlier = (
-                json.loads(
-                    Path(
-                        api.hf_hub_download(created.repo_id, PUSHED, revision=found.sha, local_dir=folder)
-                    ).read_bytes()
-                )
-                if PUSHED in present
-                else []
-            )
-            stale = present.intersection(earlier) - uploads.keys()
-            if public and found.private and (quoting := sorted(present.intersection(WITH_ROWS) - uploads.keys())):
-                raise InputError(
-                    f"{created.repo_id} has {quoting[0]} in its history, which quotes rows. Push to a new repository."
-                )
-            changes: list[Any] = [hub.CommitOperationAdd(name, path) for name, path in uploads.items()]
-            changes += [
-                hub.CommitOperationAdd(PUSHED, json.dumps(sorted(uploads)).encode()),
-                *map(hub.CommitOperationDelete, sorted(stale)),
-            ]
-            api.create_commit(created.repo_id, changes, commit_message=f"Publish {config.name}, checked by Tunecast")
-            if public and found.private:
-                api.update_repo_settings(created.repo_id, private=False)
-            if others := sorted(name for name in present - stale - uploads.keys() if name.endswith(".gguf")):
-                progress.say(
-                    f"{others[0]} in the repository is not of this release. Tunecast has no record of it, so it stays."
-                )
+            return send()
         except InputError:
             raise
         except hub.errors.HFValidationError as error:
             raise InputError(f"{repository} is not a repository name. Write it as USER/NAME.") from error
         except Exception as error:  # noqa: BLE001 (the hub's HTTP client differs between versions)
-            status = getattr(getattr(error, "response", None), "status_code", None)
+            response = getattr(error, "response", None)
+            status = getattr(response, "status_code", None)
             said = " ".join(str(getattr(error, "server_message", None) or type(error).__name__).split())[:300]
-            if status in (401, 403):
-                raise InputError(f"The Hub refused the token for {repository}, with {status}: {said}") from None
-            again = " Try again." * (status is None or status == 429 or status >= 500)
-            raise StageError(
-                f"The push to {repository} failed, with {status or 'no answer'}: {said.rstrip('.')}.{again}"
-            ) from None
+        if status in (401, 403):
+            raise InputError(f"The Hub refused the token for {repository}, with {status}: {said}")
+        passing = status is None or status == 429 or status >= 500
+        failure = f"The push to {repository} failed, with {status or 'no answer'}: {said.rstrip('.')}."
+        asked = getattr(response, "headers", {}).get("Retry-After", "")
+        seconds = int(asked) if asked.isdigit() else 2**attempt
+        if not passing or attempt == ATTEMPTS or seconds > LONGEST_WAIT:
+            break
+        progress.say(f"{failure} Trying again in {seconds} s.")
+        time.sleep(seconds)
+    raise StageError(failure + " Try again later." * passing)
+
+
+def _commit(repository: str, title: str, uploads: dict[str, Path], public: bool, folder: str) -> str:
+    import huggingface_hub as hub
+
+    api = hub.HfApi()
+    created = api.create_repo(repository, private=not public, exist_ok=True)
+    found = api.model_info(created.repo_id)
+    if not (public or found.private):
+        raise InputError(f"{created.repo_id} exists and is public. Add --public to push to it.")
+    present = {each.rfilename for each in found.siblings or ()}
+    earlier = (
+        json.loads(
+            Path(api.hf_hub_download(created.repo_id, PUSHED, revision=found.sha, local_dir=folder)).read_bytes()
+        )
+        if PUSHED in present
+        else []
+    )
+    stale = present.intersection(earlier) - uploads.keys()
+    if public and found.private and (quoting := sorted(present.intersection(WITH_ROWS) - uploads.keys())):
+        raise InputError(
+            f"{created.repo_id} has {quoting[0]} in its history, which quotes rows. Push to a new repository."
+        )
+    changes: list[Any] = [hub.CommitOperationAdd(name, path) for name, path in uploads.items()]
+    changes += [
+        hub.CommitOperationAdd(PUSHED, json.dumps(sorted(uploads)).encode()),
+        *map(hub.CommitOperationDelete, sorted(stale)),
+    ]
+    api.create_commit(created.repo_id, changes, commit_message=f"Publish {title}, checked by Tunecast")
+    if public and found.private:
+        api.update_repo_settings(created.repo_id, private=False)
+    if others := sorted(name for name in present - stale - uploads.keys() if name.endswith(".gguf")):
+        progress.say(
+            f"{others[0]} in the repository is not of this release. Tunecast has no record of it, so it stays."
+        )
     return str(created)
 
 

@@ -18,6 +18,7 @@ from tunecast.engine.stage import Facts, Made, Stage
 from tunecast.engine.step import step
 from tunecast.model.base import Base
 from tunecast.outcome import Answers
+from tunecast.stages import resources
 from tunecast.stages.data import Data
 from tunecast.stages.values import Sizes, Tuned
 from tunecast.store import files, records
@@ -56,6 +57,7 @@ class Summary(BaseModel):
 class ReferenceFacts(Facts):
     recorded_rows: int = Field(alias="rows")
     by_layer: bool
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,11 +126,24 @@ def _obtain(run: Run, stage: "RecordReference") -> Made[ReferenceFacts]:
         for each in run.store.all(stage.kind)
         if reasons.changed(each.manifest.inputs, stage.inputs) == ["samples"] and not run.store.damage(each)
     }
+    if run.has(longer_one := dataclasses.replace(stage, gpu_went_on=True)) or _a_gpu_would_add_rows(run, stage):
+        cut = run.store.find(stage.id)
+        whole = cut and not run.store.damage(cut)
+        return run.obtain(
+            dataclasses.replace(longer_one, shorter=cut.part("reference.json") if cut and whole else None)
+        )
     if run.has(stage) or not siblings or run.request.redo == run.step.name:
         return run.obtain(stage)
     if longer := [samples for samples in siblings if samples > stage.samples]:
         return run.obtain(dataclasses.replace(stage, samples=min(longer)))
     return run.obtain(dataclasses.replace(stage, shorter=siblings[max(siblings)].part("reference.json")))
+
+
+def _a_gpu_would_add_rows(run: Run, stage: "RecordReference") -> bool:
+    found = run.store.find(stage.id)
+    facts = stage.read(found).facts if found else None
+    cut_on_a_cpu = facts and facts.recorded_rows < stage.samples and not facts.on_gpu
+    return bool(cut_on_a_cpu and stage.device != "cpu" and resources.gpu_memory())
 
 
 def _describe(run: Run, tuned: Tuned, reference: Recorded) -> None:
@@ -189,6 +204,8 @@ class RecordReference(Stage[ReferenceFacts]):
     shorter: Content | None = unkeyed(default=None)
     """An earlier reference with fewer samples, which this one extends."""
     device: str = unkeyed(default="auto")
+    gpu_went_on: bool = False
+    """It extends a reference that a CPU had no time to finish."""
 
     def run(self, out: Path, log: Path) -> ReferenceFacts:
         from tunecast.checks.recording import Recorder
@@ -222,4 +239,5 @@ class RecordReference(Stage[ReferenceFacts]):
             f"The reference holds {len(rows)} of {len(examples)} rows, as verify.reference_minutes ran out. "
             "Raise that, or use --redo reference on a faster machine."
         )
-        return ReferenceFacts(rows=len(rows), by_layer=recorder.by_layer, warnings=[cut] * (len(rows) < len(examples)))
+        warnings, on_gpu = [cut] * (len(rows) < len(examples)), recorder.model.device.type == "cuda"
+        return ReferenceFacts(rows=len(rows), by_layer=recorder.by_layer, on_gpu=on_gpu, warnings=warnings)
