@@ -89,7 +89,8 @@ def test_prompts_equal_trainings_in_ollama_and_llama_server(gguf, tmp_path, crea
 
 
 TEXTS = st.lists(
-    st.sampled_from([" ", "\n", '"', "\\", "{{", "}}", "<", "&", "é", "a b"]) | st.text(max_size=4), max_size=5
+    st.sampled_from([" ", "\u00a0", "\u3000", "\n", '"', "\\", "{{", "}}", "<", "&", "é", "a b"]) | st.text(max_size=4),
+    max_size=5,
 )
 WORDS = TEXTS.map(lambda parts: "".join([*parts[:2], "x", *parts[2:]]))
 

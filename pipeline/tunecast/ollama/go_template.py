@@ -147,8 +147,21 @@ class _Writer:
         written += _do("end", "end", 'if not (eq $before "assistant" "call")') + self.gap("end") + _do("end")
         written += self.tools() if tools else ""
         if "{{- template" in written:
-            written += "\n" + resources.files(__package__).joinpath("routines.gotmpl").read_text(encoding="utf-8")
+            written += "\n" + _routines()
         return written.strip()
+
+
+def _routines() -> str:
+    """Go's templates have no functions that return a value, so two tests of the byte at `$at` are written out here.
+
+    White space is what Jinja's `trim` takes it for, which includes no-break and ideographic spaces.
+    """
+    spaces = " ".join(f'"\\u{code:04x}"' for code in range(0x3001) if chr(code).isspace())
+    solid = f'(or (and (gt (index $ $at) 32) (lt (index $ $at) 128)) (not (eq (printf "%.1s" (slice $ $at)) {spaces})))'
+    text = resources.files(__package__).joinpath("routines.gotmpl").read_text(encoding="utf-8")
+    return text.replace("BEGINS_CHARACTER", "(or (lt (index $ $at) 128) (gt (index $ $at) 191))").replace(
+        "IS_SOLID", solid
+    )
 
 
 def write(layout: Layout) -> str:
