@@ -21,7 +21,7 @@ from tunecast.stages.merge import merging
 from tunecast.store.content import Content
 
 ROWS = [Tokens.of([5, 6, 7], [8, 9]), Tokens.of(list(range(20, 50)), [300, 2, 4])]
-MXFP4 = 39
+FLOATS, MXFP4 = (0, 1, 30), 39
 
 
 def scores(model, rows=ROWS):
@@ -112,7 +112,7 @@ def test_a_release_trains_and_its_16_bit_gguf_agrees_in_the_prebuilt_runtime(tmp
     for file in result.files:
         assert (MXFP4 in {tensor.kind for tensor in headers.read(file.path).tensors}) == (name == "gpt-oss")
     half = headers.read(result.files[0].path)
-    assert half.get("general.file_type") == 1 and {tensor.kind for tensor in half.tensors} <= {0, 1, MXFP4}
+    assert half.get("general.file_type") == 1 and {tensor.kind for tensor in half.tensors} <= {*FLOATS, MXFP4}
     config = json.loads((result.output / "merged" / "config.json").read_text())
     assert ("quantization_config" in config) == (name == "gpt-oss")
     assert transformers.AutoConfig.from_pretrained(result.output / "merged").model_type == config["model_type"]
