@@ -21,15 +21,17 @@ WAYS = {
 
 def _report(folder, way, arguments, quants):
     command = [*TUNECAST, "run", *arguments, *WAYS[way], f"export.quants=[{','.join(quants)}]"]
-    run = measure([*command, f"output={folder / 'out'}", "--no-prefect", "--json"], folder, watch=[folder / "out"])
-    reply = json.loads(run.output)
+    command += [f"output={folder / 'out'}", "--no-prefect", "--json"]
+    run = measure(command, folder, watch=[folder / "out"], may_fail=True)
+    if (reply := json.loads(run.output))["error"]:
+        print(f"{way}: {reply['error']}")
     seconds = {(stage["name"], stage["quant"]): stage["seconds"] for stage in reply["stages"]}
     if way == "plain":
-        print(f"training {seconds['train', None]:.0f} s; as trained: {reply['models']['trained']['metrics']}")
+        print(f"training {seconds['train', None]:.0f} s; as trained: {reply['models']['trained']}")
     for file in reply["files"]:
         quant = file["quant"]
         told = f"{quant:7}{way:18}{file['bytes'] / 1e6:4.0f} MB, {file['rows']} rows, KL {file['kl']:.4f}"
-        told += f", general KL {file['general_kl']:.3f}, {file['metrics']}"
+        told += f", general KL {file['general_kl']}, {file['metrics']}"
         if way == "fitted":
             memory = run.peak(run.memory_by_stage, f"fit {quant}")
             told += f", {seconds['fit', quant]:.0f} s, {memory:.2f} GB {file['unfitted'] or ''}"
@@ -58,11 +60,13 @@ def _docstrings():
 def prose(folder):
     rows = list(dict(_docstrings()).items())
     random.Random(0).shuffle(rows)
-    config = {"model": "ibm-granite/granite-4.0-350m", "verify": {"samples": 60}}
+    config = {"model": "ibm-granite/granite-4.0-350m", "verify": {"samples": 60, "max_kl": 100}}
     config["data"] = {"train": str(tiny.write_table(folder / "train.csv", rows[60:]))}
     config["data"] |= {"eval": str(tiny.write_table(folder / "test.csv", rows[:60]))}
     config["data"] |= {"system": "Write the docstring.", "prompt": "{text}", "response": "{label}"}
     config["train"] = {"base": "16bit", "learning_rate": 3e-4, "batch_size": 16, "max_steps": 40}
     (folder / "prose.yaml").write_text(json.dumps(config))
     for way in WAYS:
-        _report(folder, way, [folder / "prose.yaml"], ["Q2_K", "Q3_K_M"])
+        # Without a matrix these types ruin this model, so the fit starts from the file that has one.
+        start = ["export.imatrix=true"] * (way == "fitted")
+        _report(folder, way, [folder / "prose.yaml", *start], ["Q2_K", "Q3_K_M"])

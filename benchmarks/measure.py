@@ -32,7 +32,7 @@ def _peak(process):
         return next((int(line.split()[1]) * 1024 / 1e9 for line in status if line.startswith("VmHWM")), 0)
 
 
-def measure(command, folder, env=None, watch=()):
+def measure(command, folder, env=None, watch=(), may_fail=False):
     found, began, log = Measured(), time.monotonic(), folder / "stderr.log"
     with log.open("w") as errors, (folder / "stdout.log").open("w") as output:
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, env=os.environ | (env or {}))
@@ -45,7 +45,7 @@ def measure(command, folder, env=None, watch=()):
             for child in psutil.Process(process.pid).children(recursive=True) if stage else ():
                 found.memory_by_stage[stage[0]] = max(found.memory_by_stage.get(stage[0], 0), _peak(child))
         time.sleep(0.25)
-    if ended[1]:
+    if ended[1] and not may_fail:
         sys.exit(f"{command} failed:\n{log.read_text()[-3000:]}")
     found.seconds, found.memory = time.monotonic() - began, ended[2].ru_maxrss * 1024 / 1e9
     found.output = (folder / "stdout.log").read_text()

@@ -86,7 +86,8 @@ def test_cut_weights_are_named_before_training(job, model, executed):
 
 @pytest.mark.full
 def test_an_architecture_that_is_too_new_gets_the_native_runtime_and_a_warning(tmp_path):
-    base = tiny.write_model(tmp_path / "base", "mellum", **tiny.FAMILIES["qwen3_moe"])
+    layers = ["sliding_attention", "full_attention"]
+    base = tiny.write_model(tmp_path / "base", "mellum", layer_types=layers, **tiny.FAMILIES["qwen3_moe"])
     result = tunecast.run(tiny.write_config(tmp_path, base, train={"max_steps": 10}))
     assert result.files[0].kl < 0.001 and result.versions["llama.cpp"] in native.runtime().version
     [warning] = [each for each in result.warnings if "needs a recent llama.cpp" in each]

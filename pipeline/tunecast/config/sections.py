@@ -59,11 +59,9 @@ def _switch(value: Any) -> Any:
 
 def optimizer_name(name: Any) -> Any:
     """The default has no name, so that it is in no key."""
-    return (
-        None
-        if name in ("adamw", "adamw_torch", "adamw_torch_fused")
-        else {"adamw_bnb_8bit": "adamw_8bit"}.get(name, name)
-    )
+    if name in ("adamw", "adamw_torch", "adamw_torch_fused"):
+        return None
+    return "adamw_8bit" if name == "adamw_bnb_8bit" else name
 
 
 def _vision(name: Any) -> Any:
