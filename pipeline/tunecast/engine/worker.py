@@ -20,9 +20,6 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
-    # By default a thread spins for milliseconds while it waits for the others. When another program has taken a
-    # core, that is the time in which the others would have run.
-    "GOMP_SPINCOUNT": "10000",
 }
 
 
