@@ -11,6 +11,11 @@ from tunecast.errors import StageError
 BEST = "best.safetensors"
 
 
+def blame_rate(args: Any) -> str:
+    rate = args.learning_rate
+    return f"The learning rate, {rate:g}, is most likely too high. Try train.learning_rate={rate / 10:g}."
+
+
 class Divergence(transformers.TrainerCallback):
     """A spike passes, so the loss must stay far above where it began. Every process sees the same, gathered losses."""
 
@@ -25,8 +30,7 @@ class Divergence(transformers.TrainerCallback):
         if min(recent) > start + max(1.5, start / 2):
             raise StageError(
                 f"Training diverged, and was stopped at step {state.global_step} of {state.max_steps}: the loss began "
-                f"at {start:.2f} and has been over {min(recent):.2f} for {patience} steps. The learning rate, "
-                f"{args.learning_rate:g}, is most likely too high. Try train.learning_rate={args.learning_rate / 10:g}."
+                f"at {start:.2f} and has been over {min(recent):.2f} for {patience} steps. {blame_rate(args)}"
             )
 
 

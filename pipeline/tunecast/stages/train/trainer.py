@@ -14,7 +14,7 @@ from tunecast import progress
 from tunecast.data.packed import Packed, Tokens
 from tunecast.errors import StageError
 from tunecast.model import flat
-from tunecast.stages.train import loss
+from tunecast.stages.train import course, loss
 from tunecast.stages.train.job import Job, Schedule
 
 if TYPE_CHECKING:
@@ -102,12 +102,17 @@ class Stepping(Upstream):
                 self.accelerator.backward(value)
             total += value.detach()
         if not total.isfinite():
-            advice = "fp16 overflows in this model: set train.precision to bf16 or fp32" if self.args.fp16 else None
-            advice = advice or (
-                "lower train.learning_rate" if step else "the base weights give NaN before any training"
-            )
-            raise StageError(f"The loss became {float(total)} at step {step + 1}. Likely cause and fix: {advice}.")
+            raise StageError(self._not_a_number(f"loss became {float(total)} at step {step + 1}", step))
         return total
+
+    def _not_a_number(self, what: str, step: int) -> str:
+        if self.args.fp16:
+            return (
+                f"The {what}. Likely cause and fix: fp16 overflows in this model: set train.precision to bf16 or fp32."
+            )
+        if not step:
+            return f"The {what}. Likely cause: the base weights give NaN before any training."
+        return f"Training diverged: the {what}, so lower train.learning_rate. {course.blame_rate(self.args)}"
 
     def _use_less_memory(self) -> None:
         alone = self.accelerator.num_processes == 1
