@@ -13,6 +13,8 @@ from benchmarks.measure import measure, python
 CAP = 12 * 10**9
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 SHAPE |= {"num_hidden_layers": int(os.environ.get("BENCH_LAYERS", 32)), "bos_token_id": 128000, "eos_token_id": 128001}
+SPREADS = {"embed": 1, "o_proj": 0.002, "down_proj": 0.002, "lm_head": 0.06}
+"""A smaller head would spread its probability evenly over the vocabulary, where any file has a KL of zero."""
 
 
 def write(folder):
@@ -34,7 +36,7 @@ def write(folder):
     pool = torch.randn(2**26 + 11)
 
     def make(name):
-        spread = 1 if "embed" in name else 0.002 if "o_proj" in name or "down_proj" in name else 0.016
+        spread = next((each for part, each in SPREADS.items() if part in name), 0.016)
         for left in range(shapes[name].numel(), 0, -(2**24)):
             values = pool[int(torch.randint(2**25, ())) :][: min(left, 2**24)] * spread
             yield (torch.ones_like(values) if "norm" in name else values).bfloat16()

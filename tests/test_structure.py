@@ -13,7 +13,7 @@ from tunecast.engine.stage import Stage
 
 PACKAGE = ROOT / "pipeline" / "tunecast"
 LAYERS = [
-    {"errors", "folders", "progress", "processes", "outcome", "config", "store", "sources"},
+    {"errors", "folders", "memory", "progress", "processes", "outcome", "config", "store", "sources"},
     {"tokenizer", "vision", "data", "llamacpp", "model", "checks", "ollama", "report", "results"},
     {"engine"},
     {"stages"},

@@ -16,6 +16,7 @@ class Hub(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
+        self.asked = []
         self.commits, self.heads, self.private, self.gated, self.blobs = {}, {}, {}, set(), {}
 
     failing, commit_faults = None, ()
@@ -44,6 +45,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
         found = re.fullmatch(r"(?:/api/models|/api/datasets|/datasets)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
+        hub.asked.append(path)
         if hub.failing:
             return self.reply({}, hub.failing)
         if not found or found[1] not in hub.heads:

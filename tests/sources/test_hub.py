@@ -127,3 +127,8 @@ def test_a_half_filled_cache_is_not_the_list_of_files_for_good(job, hub, model, 
     assert "holds no weights" in tunecast("preview", job, "model=org/tiny", env=hub.env)["error"]
     hub.failing = None
     assert tunecast("preview", job, "model=org/tiny", env=hub.env)["ok"]
+
+
+def test_a_training_on_local_files_asks_the_hub_nothing(job, hub):
+    reply = tunecast("run", job, "train.max_steps=1", "--until", "train", "--no-prefect", env=hub.env)
+    assert reply["stages"][-1]["status"] == "ran" and hub.asked == []

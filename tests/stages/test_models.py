@@ -116,3 +116,18 @@ def test_a_users_llama_cpp_folder_replaces_the_toolchain(job, tools, executed):
     (own / "bin").symlink_to(tools.runtime.folder)
     assert tunecast.run(job, [f"llamacpp.folder={own}"]).ok
     assert "convert" in executed and not {"train", "reference", "merge"} & set(executed)
+
+
+def test_turning_on_a_models_own_code_keeps_the_training_and_says_so_and_judges_afresh(tmp_path, model, executed):
+    base = shutil.copytree(model, tmp_path / "base")
+    (base / "own.py").write_text(
+        "from transformers import LlamaForCausalLM\n\nclass Own(LlamaForCausalLM):\n    pass\n"
+    )
+    settings = json.loads((base / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (base / "config.json").write_text(json.dumps(settings))
+    config = tiny.write_config(tmp_path, base, train={"max_steps": 2}, verify={"rehearse": False})
+    assert "trust_remote_code" not in str(tunecast.run(config, until="reference").warnings)
+    executed.clear()
+    warnings = tunecast.run(config, ["trust_remote_code=true"], until="reference").warnings
+    assert "train" not in executed and "reference" in executed
+    assert "trained with trust_remote_code=false" in str(warnings)

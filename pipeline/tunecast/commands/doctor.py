@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from tunecast import folders, progress
+from tunecast import folders, memory, progress
 from tunecast.config.sections import LlamaCppSettings
 from tunecast.engine.run import RECORDED_LIBRARIES
 from tunecast.engine.stage import version
@@ -57,7 +57,7 @@ def _hardware() -> dict[str, Any]:
     return {
         "platform": platform.platform(),
         "cpu cores": psutil.cpu_count(),
-        "memory": progress.size(psutil.virtual_memory().total),
+        "memory": progress.size(memory.total()),
         "gpus": "; ".join(gpus.splitlines()),
         "training runs on": f"{device}, in {hardware.choose_precision('auto', device)}",
     }

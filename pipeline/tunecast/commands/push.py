@@ -3,11 +3,8 @@
 The token comes from `hf auth login` or HF_TOKEN and is read only by `huggingface_hub`.
 """
 
-import itertools
 import json
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +14,7 @@ from tunecast.config.schema import Config
 from tunecast.errors import CheckError, InputError, StageError
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.tools import Tools
-from tunecast.sources.download import ATTEMPTS
+from tunecast.sources.download import with_retries
 from tunecast.store import output
 from tunecast.store.published import published, require_as_written
 
@@ -46,35 +43,41 @@ def push(config: Config, repository: str, public: bool, with_report: bool, large
             if name.endswith(".gguf") and path.stat().st_size > largest:
                 del uploads[name]
                 uploads |= {part.name: part for part in _split(config, path, Path(folder), largest)}
-        return _patiently(repository, lambda: _commit(repository, config.name, uploads, public, folder))
-
-
-def _patiently(repository: str, send: Callable[[], str]) -> str:
-    """A whole push is safe to repeat: the Hub skips what it already has, and the client makes no empty commit."""
-    import huggingface_hub as hub
-
-    for attempt in itertools.count(1):
         try:
-            return send()
+            # Safe to repeat: the Hub skips what it already has, and the client makes no empty commit.
+            return with_retries(lambda: _commit(repository, config.name, uploads, public, folder), _pause)
         except InputError:
             raise
         except hub.errors.HFValidationError as error:
             raise InputError(f"{repository} is not a repository name. Write it as USER/NAME.") from error
         except Exception as error:  # noqa: BLE001 (the hub's HTTP client differs between versions)
-            response = getattr(error, "response", None)
-            status = getattr(response, "status_code", None)
-            said = " ".join(str(getattr(error, "server_message", None) or type(error).__name__).split())[:300]
-        if status in (401, 403):
-            raise InputError(f"The Hub refused the token for {repository}, with {status}: {said}")
-        passing = status is None or status == 429 or status >= 500
-        failure = f"The push to {repository} failed, with {status or 'no answer'}: {said.rstrip('.')}."
-        asked = getattr(response, "headers", {}).get("Retry-After", "")
-        seconds = int(asked) if asked.isdigit() else 2**attempt
-        if not passing or attempt == ATTEMPTS or seconds > LONGEST_WAIT:
-            break
-        progress.say(f"{failure} Trying again in {seconds} s.")
-        time.sleep(seconds)
-    raise StageError(failure + " Try again later." * passing)
+            if _status(error) in (401, 403):
+                raise InputError(f"The Hub refused the token for {repository}, {_answer(error)}") from None
+            later = " Try again later." * _passing(error)
+            raise StageError(f"The push to {repository} failed, {_answer(error)}{later}") from None
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _answer(error: Exception) -> str:
+    said = " ".join(str(getattr(error, "server_message", None) or type(error).__name__).split())[:300]
+    return f"with {_status(error) or 'no answer'}: {said.rstrip('.')}."
+
+
+def _passing(error: Exception) -> bool:
+    status = _status(error)
+    return not isinstance(error, InputError | ValueError) if status is None else status == 429 or status >= 500
+
+
+def _pause(error: Exception, attempt: int) -> int | None:
+    asked = getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", "")
+    seconds = int(asked) if asked.isdigit() else 2**attempt
+    if not _passing(error) or seconds > LONGEST_WAIT:
+        return None
+    progress.say(f"The push failed, {_answer(error)} Trying again in {seconds} s.")
+    return seconds
 
 
 def _commit(repository: str, title: str, uploads: dict[str, Path], public: bool, folder: str) -> str:

@@ -19,6 +19,8 @@ SECONDS_TO_SAVE = 120
 ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    # On import, bitsandbytes would download a CPU kernel from the Hub and load it. No stage calls that kernel.
+    "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
 }
 

@@ -7,7 +7,7 @@ import tarfile
 import zlib
 from pathlib import Path
 
-from tunecast import processes, progress
+from tunecast import memory, processes, progress
 from tunecast.errors import StageError
 from tunecast.folders import drive, tools_folder
 from tunecast.llamacpp import toolchain
@@ -86,7 +86,7 @@ class Build:
         if is_built():
             return
         progress.say(f"Building llama.cpp for this machine, once, in the background. Log: {self._log}")
-        jobs = max(1, min(psutil.cpu_count() or 1, psutil.virtual_memory().available // 2**31))
+        jobs = max(1, min(psutil.cpu_count() or 1, memory.available() // 2**31))
         options = [*OPTIONS, *["-DGGML_CUDA=ON"] * _with_cuda(), "-S", toolchain.source_folder()]
         command = ["sh", "-c", _SCRIPT, "sh", self._folder / "build", jobs, " ".join(toolchain.PROGRAMS), *options]
         self._process = self._stack.enter_context(

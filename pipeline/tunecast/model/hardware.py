@@ -3,9 +3,9 @@
 import ctypes
 import platform
 
-import psutil
 import torch
 
+from tunecast import memory
 from tunecast.errors import InputError
 from tunecast.model.families import family
 
@@ -32,7 +32,7 @@ def choose_precision(wanted: str, device: str, model_type: str = "") -> str:
 
 def free_memory(device: str) -> int:
     torch.cuda.empty_cache()
-    return int(torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available)
+    return int(torch.cuda.mem_get_info()[0] if device == "cuda" else memory.available())
 
 
 def reuse_freed_memory(any_size: bool = False) -> None:

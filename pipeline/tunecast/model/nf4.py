@@ -67,13 +67,15 @@ def _round_scales(largest: torch.Tensor) -> torch.Tensor:
 def expand(packed: torch.Tensor, state: Any) -> torch.Tensor:
     """The float32 values of a bitsandbytes 4-bit tensor. Its own CPU kernel is compiled anew for each shape."""
     scales = _scaled(state.absmax, state.state2) + state.offset if state.nested else state.absmax
-    codes = packed.view(torch.uint8).reshape(-1, 1)
-    codes = torch.cat([codes >> 4, codes & 15], 1).view(-1)[: math.prod(state.shape)]
-    return _scaled(codes, state, scales).view(state.shape)
+    codes = packed.view(torch.uint8).reshape(-1)
+    codes = torch.nn.functional.pad(codes, (0, -len(codes) % (state.blocksize // 2)))
+    blocks = unpack(codes, scales.float().view(-1, 1), state.code.float())
+    return blocks.view(-1)[: math.prod(state.shape)].view(state.shape)
 
 
-def _scaled(codes: torch.Tensor, state: Any, scales: torch.Tensor | None = None) -> torch.Tensor:
-    scales = (state.absmax if scales is None else scales).float().repeat_interleave(state.blocksize)
+def _scaled(codes: torch.Tensor, state: Any) -> torch.Tensor:
+    """The values of 8-bit codes, in which double quantization keeps the scales."""
+    scales = state.absmax.float().repeat_interleave(state.blocksize)
     return state.code.float().index_select(0, codes.int()).mul_(scales[: len(codes)])
 
 
@@ -88,9 +90,9 @@ def pack(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
     return (codes, scales) if torch.equal(unpack(codes, scales), blocks) else None
 
 
-def unpack(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    pairs = torch.cartesian_prod(LEVELS, LEVELS).to(codes.device)
-    return pairs.index_select(0, codes.view(-1).int()).view(-1, BLOCK).mul_(scales)
+def unpack(codes: torch.Tensor, scales: torch.Tensor, levels: torch.Tensor = LEVELS) -> torch.Tensor:
+    pairs = torch.cartesian_prod(levels, levels).to(codes.device)
+    return pairs.index_select(0, codes.view(-1).int()).view(len(scales), -1).mul_(scales)
 
 
 def as_training_saw(weight: torch.Tensor, module: str, layout: Layout, base: Base) -> torch.Tensor:

@@ -38,15 +38,22 @@ def passing(error: requests.RequestException) -> bool:
     return error.response is None or error.response.status_code >= 500 or error.response.status_code == 429
 
 
-def with_retries(action: Callable[[], T]) -> T:
-    """urllib3's own retries end where the body begins, and that is where a long download fails."""
+def _pause(error: Exception, attempt: int) -> float | None:
+    return attempt / 2 if isinstance(error, requests.RequestException) and passing(error) else None
+
+
+def with_retries(action: Callable[[], T], pause: Callable[[Exception, int], float | None] = _pause) -> T:
+    """urllib3's own retries end where the body begins, and that is where a long download fails.
+
+    `pause` gives the seconds to wait after a failed attempt, or None for a fault that will not pass.
+    """
     for attempt in range(1, ATTEMPTS):
         try:
             return action()
-        except requests.RequestException as error:
-            if not passing(error):
+        except Exception as error:
+            if (seconds := pause(error, attempt)) is None:
                 raise
-            time.sleep(attempt / 2)
+            time.sleep(seconds)
     return action()
 
 

@@ -11,6 +11,7 @@ from tunecast.config.quants import AUTO, QUANTS
 from tunecast.config.schema import Config
 from tunecast.errors import InputError
 from tunecast.llamacpp import toolchain
+from tunecast.memory import total as total_memory
 from tunecast.stages.values import Sizes
 from tunecast.store.artifacts import Store
 
@@ -51,8 +52,6 @@ def check_disk(config: Config, store: Store, sizes: Sizes, to_download: bool) ->
 
 def memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None) -> tuple[float, int, str, str]:
     """What the weights need, what there is, its name, and what to do if that is too little."""
-    import psutil
-
     settings, parameters = config.train, sizes.parameters
     gpus = (gpu_memory() if gpus is None else gpus) if settings.device != "cpu" else []
     packed = parameters - sizes.unrounded if settings.base == "nf4" and (gpus or settings.fsdp) else 0
@@ -65,7 +64,7 @@ def memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None) -> tuple[fl
     if gpus:
         return need, max(gpus), "GPU memory", "Use train.base=nf4, a smaller model, or train.fsdp over several GPUs."
     fix = "No GPU is in use. Connect one, or choose a smaller model."
-    return need * settings.processes, psutil.virtual_memory().total, "memory", fix
+    return need * settings.processes, total_memory(), "memory", fix
 
 
 def check_memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None = None) -> None:

@@ -90,6 +90,7 @@ def record_reference(run: Run, tuned: Tuned, data: Data | None) -> Recorded:
         max_tokens=settings.max_tokens,
         minutes=settings.reference_minutes,
         device=run.config.train.device,
+        own_code=tuned.source.runs_own_code(run.config),
     )
     run.before(stage, lambda: expect_checks(run, tuned.architecture, data))
     made = _obtain(run, stage)
@@ -206,6 +207,7 @@ class RecordReference(Stage[ReferenceFacts]):
     device: str = unkeyed(default="auto")
     gpu_went_on: bool = False
     """It extends a reference that a CPU had no time to finish."""
+    own_code: bool = False
 
     def run(self, out: Path, log: Path) -> ReferenceFacts:
         from tunecast.checks.recording import Recorder

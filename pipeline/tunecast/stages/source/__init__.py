@@ -49,6 +49,10 @@ class Source:
     def sees(self) -> bool:
         return bool(self.model.json("config.json").get("vision_config"))
 
+    def runs_own_code(self, config: Config) -> bool:
+        """Whether the model's repository, and not transformers, supplies its classes."""
+        return config.trust_remote_code and "auto_map" in self.model.json("config.json")
+
     def sight(self, config: Config, tokenizer: Path, album: Path) -> Sight:
         if not self.sees:
             raise InputError(f"data.image is set, but {self.model.name} takes no images. Choose a model that sees.")

@@ -14,6 +14,7 @@ from tunecast.engine.stage import Facts, Keep, Made, Stage
 from tunecast.engine.step import step
 from tunecast.errors import InputError, StageError
 from tunecast.model.base import Base
+from tunecast.sources.models import read_settings
 from tunecast.stages import recorded, resources
 from tunecast.stages.data import CURVE_ROWS, Data, sight_of
 from tunecast.stages.reference import expect_checks
@@ -36,6 +37,8 @@ class OtherNode(StageError):
 class TrainFacts(Facts):
     device: str
     precision: str
+    own_code: bool | None = None
+    """Whether the model ran on its repository's code. It is no part of the key, which would miss stored adapters."""
 
 
 @step("train", when=lambda config: config.data.train and not config.adapter)
@@ -72,6 +75,11 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
     else:
         adapter = _stored(run, source, Train.of(run, source, source.base(run).weights, tokenizer, data))
     run.store.drop_checkpoints(adapter)
+    if adapter.facts.own_code not in (None, source.runs_own_code(config)):
+        run.result.warn(
+            f"The adapter was trained with trust_remote_code={str(adapter.facts.own_code).lower()}, and is now judged "
+            "on the other code for this model. Set it back, or use --redo train."
+        )
     record = None
     if source.train:
         record = records.RunRecord(
@@ -190,5 +198,8 @@ def carry_out(job: Job, out: Path, log: Path) -> TrainFacts:
     if kept := facts.get("kept_step"):
         warnings.append(f"train.keep_best kept step {kept} of {facts['loss'][-1][0]}, by its held-out loss.")
     return TrainFacts(
-        device=facts["device"], precision=facts["precision"], warnings=warnings + facts.get("warnings", [])
+        device=facts["device"],
+        precision=facts["precision"],
+        own_code=job.base.trust_remote_code and "auto_map" in read_settings(job.base.weights.path / "config.json"),
+        warnings=warnings + facts.get("warnings", []),
     )

@@ -32,9 +32,11 @@ class _Spread:
         return joined[: self._shape.numel()].view(self._shape)
 
 
-def _spread(weight: torch.Tensor, device: torch.device, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+def _spread(
+    weight: torch.Tensor, rounded: bool, device: torch.device, dtype: torch.dtype
+) -> Callable[[], torch.Tensor]:
     """Returns what gathers it. A weight of NF4 values is kept, and sent, in 4 bits."""
-    if not (packed := nf4.pack(weight)):
+    if not (packed := nf4.pack(weight) if rounded else None):
         return _Spread(weight.to(dtype), device).gather
     (codes, scales), shape = (_Spread(each, device) for each in packed), weight.shape
     return lambda: nf4.unpack(codes.gather(), scales.gather()).to(dtype).view(shape)
@@ -65,7 +67,7 @@ class Shards:
         for number, (parameter, read) in enumerate(readers.items()):
             if distributed.get_rank() == 0:
                 progress.update("sharding the base", number + 1, len(readers), "tensor")
-            self._gather[parameter] = _spread(read(), device, dtype)
+            self._gather[parameter] = _spread(read(), job.base.form == "nf4", device, dtype)
             # PEFT needs the shape.
             parameter.data = torch.zeros((), device=device, dtype=dtype).expand(parameter.shape)
         for buffer in model.buffers():
