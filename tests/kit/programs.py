@@ -18,6 +18,7 @@ from tunecast.store import files
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+OLD_WHEELS_END = (3, 12)
 
 
 def tunecast(*arguments, env=None, cwd=None, command=BIN / "tunecast"):
@@ -72,13 +73,22 @@ def _installed(name):
 
 def libraries(*requirements):
     """A folder to put first on PYTHONPATH. What these need besides is taken from the tests' own environment."""
-    with _installed("-".join(requirements)) as (folder, fresh):
+    version = "{}.{}".format(*min(sys.version_info[:2], OLD_WHEELS_END))
+    with _installed("-".join([*requirements, version])) as (folder, fresh):
         if fresh:
-            subprocess.run(
-                [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, *requirements],
-                check=True,
-            )
+            options = ["--no-deps", "--python-version", version, "--target", folder]
+            subprocess.run([sys.executable, "-m", "pip", "install", "-q", *options, *requirements], check=True)
     return folder
+
+
+def older_python(*requirements):
+    """An interpreter with these installed, for libraries that have no wheel for the tests' own."""
+    python = conda("python {}.{}.*".format(*OLD_WHEELS_END), "python")
+    with _installed("-".join([*requirements, "whole"])) as (folder, fresh):
+        if fresh:
+            subprocess.run([python, "-m", "venv", folder], check=True)
+            subprocess.run([folder / "bin" / "pip", "install", "-q", *requirements], check=True)
+    return folder / "bin" / "python"
 
 
 def conda(spec, program):

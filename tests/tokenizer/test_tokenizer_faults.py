@@ -46,7 +46,9 @@ print(json.dumps(found))
 
 def under(generation, code, *arguments, given=None):
     path = {"PYTHONPATH": str(programs.libraries(*GENERATIONS[generation]))} if GENERATIONS[generation] else {}
-    command = [sys.executable, "-c", code, *map(str, arguments)]
+    too_new = (generation, code) == ("4.44", LOAD) and sys.version_info[:2] > programs.OLD_WHEELS_END
+    python = programs.older_python(*GENERATIONS[generation]) if too_new else sys.executable
+    command = [python, "-c", code, *map(str, arguments)]
     return subprocess.run(
         command, input=json.dumps(given), env=os.environ | path | {"USE_TORCH": "0"}, capture_output=True, text=True
     )

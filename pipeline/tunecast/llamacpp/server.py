@@ -19,6 +19,7 @@ from tunecast.llamacpp.eyes import MARKER, Eyes
 from tunecast.llamacpp.header import Header, Tensor
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.llamacpp.vocabulary import TOKENS
+from tunecast.sources.download import with_retries
 from tunecast.store import files
 from tunecast.vision.sight import has_images
 
@@ -33,6 +34,10 @@ _MARKER = re.compile(r"^\W?[<\[〈].+[>\]〉\[]$")
 
 class Refused(CheckError):
     """llama.cpp will not load the file, or will not do what was asked with it."""
+
+
+class _Silent(StageError):
+    """llama-server ended before it said why. Its log is written by a thread of its own, which an exit can cut short."""
 
 
 class Server:
@@ -168,18 +173,27 @@ def serve(
     command += ["--kv-unified", *([] if runtime.uses_gpu() else ["-ctk", "f32", "-ctv", "f32"])]
     env = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_")}
     env["LLAMA_MEDIA_MARKER"] = MARKER
-    with log.open("a") as output:
-        start = output.tell()
-        with processes.child(command, output, env | {"LLAMA_API_KEY": server.key, "GGML_NO_BACKTRACE": "1"}) as process:
-            deadline = time.monotonic() + SECONDS_TO_LOAD
-            while not _ready(server):
-                if process.poll() is not None:
-                    raise Refused(f"llama.cpp cannot load it: {_last_words(process, log, start)}")
-                if time.monotonic() > deadline:
-                    raise StageError(f"llama-server did not load {model} within {SECONDS_TO_LOAD} s.")
-                time.sleep(0.03)
-            server.when_lost = lambda: _last_words(process, log, start)
-            yield server
+    env |= {"LLAMA_API_KEY": server.key, "GGML_NO_BACKTRACE": "1"}
+    with with_retries(
+        lambda: _start(server, command, env, log), lambda error, _: 0 if isinstance(error, _Silent) else None
+    ):
+        yield server
+
+
+def _start(server: Server, command: list[object], env: dict[str, str], log: Path) -> contextlib.ExitStack:
+    """Returns once the model is loaded, with what stops the server."""
+    with contextlib.ExitStack() as running:
+        output = running.enter_context(log.open("a"))
+        start, deadline = output.tell(), time.monotonic() + SECONDS_TO_LOAD
+        process = running.enter_context(processes.child(command, output, env))
+        while not _ready(server):
+            if process.poll() is not None:
+                raise Refused(f"llama.cpp cannot load it: {_last_words(process, log, start)}")
+            if time.monotonic() > deadline:
+                raise StageError(f"llama-server did not load the file within {SECONDS_TO_LOAD} s.")
+            time.sleep(0.03)
+        server.when_lost = lambda: _last_words(process, log, start)
+        return running.pop_all()
 
 
 def _last_words(process: subprocess.Popen[bytes], log: Path, start: int) -> str:
@@ -190,9 +204,8 @@ def _last_words(process: subprocess.Popen[bytes], log: Path, start: int) -> str:
     lines = log.read_bytes()[start:].decode(errors="replace").splitlines()
     if short := next(filter(_NO_MEMORY.search, lines), None):
         raise StageError(f"llama-server ran out of memory. Free some, or check a smaller type. It said: {short[-200:]}")
-    # Its log is written by a thread of its own, which an exit can cut short.
     if process.returncode is not None and not re.search("(?i)error|fail|assert|terminate", "\n".join(lines)):
-        raise StageError(
+        raise _Silent(
             f"llama-server {processes.ending(process.returncode)} before it said why. Perhaps it ran out of memory. "
             "If it does so again with memory to spare, llama.cpp cannot run the file."
         )
