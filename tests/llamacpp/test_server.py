@@ -13,7 +13,7 @@ from tunecast.llamacpp.server import Refused, serve
 def test_a_server_that_ends_without_a_word_is_asked_again(tools, gguf, tmp_path, silent_starts, error, said):
     (tmp_path / "cut.gguf").write_bytes(gguf.read_bytes()[:-5000])
     runtime = dataclasses.replace(tools.runtime, folder=tmp_path)
-    (program := tmp_path / "bin" / "llama-server").parent.mkdir()
+    program = tmp_path / "llama-server"
     # The real program is repeated until it speaks, so that only the planted starts are silent.
     real = shlex.quote(str(tools.runtime.program("llama-server")))
     program.write_text(

@@ -10,7 +10,7 @@ from tunecast.errors import InputError
 from tunecast.model.families import family
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_MAPPINGS = -1, -3, -4
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_MAPPINGS, _MOST_ARENAS = -1, -3, -4, -8
 
 
 def choose_device(wanted: str) -> str:
@@ -45,6 +45,7 @@ def reuse_freed_memory(any_size: bool = False) -> None:
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 * 2**20)
         if any_size:
             ctypes.CDLL(None).mallopt(_MOST_MAPPINGS, 0)
+            ctypes.CDLL(None).mallopt(_MOST_ARENAS, 1)
 
 
 def return_freed_memory() -> None:

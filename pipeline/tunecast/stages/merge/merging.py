@@ -1,10 +1,7 @@
 """Merges an adapter into its base tensor by tensor: in float32, stored in 16 bits."""
 
-import json
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +12,11 @@ from tunecast.errors import InputError, StageError
 from tunecast.model.base import Base, Layout, text_config
 from tunecast.model.families import token_tables
 from tunecast.model.nf4 import as_training_saw, rounded_modules
-from tunecast.model.weights import DTYPES, Checkpoint, mean_row, raw_bytes, with_rows
+from tunecast.model.weights import Checkpoint, mean_row, with_rows
 from tunecast.sources.models import read_settings
 from tunecast.stages.merge.adapter import Adapter
+from tunecast.stages.merge.shards import write_model
 
-SHARD_BYTES = 5_000_000_000
-OVERLAP_BYTES = 150_000_000
-"""A tensor up to this size is made while the one before it is still being written."""
 _NOT_WEIGHTS = re.compile(r"\.attn\.(masked_)?bias$|\.rotary_emb\.inv_freq$")
 _CLIPS_AT = re.compile(r"\.(input|output)_(min|max)$")
 """Bounds in Gemma 4's towers, which are infinite where nothing is clipped."""
@@ -115,48 +110,3 @@ def _stored(name: str, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor
         if not _CLIPS_AT.search(name) or weight.isnan().any():
             raise StageError(f"{name} holds NaN or infinity, in the base weights or in the adapter.")
     return stored
-
-
-def write_model(
-    folder: Path,
-    tensors: Mapping[str, tuple[Sequence[int], torch.dtype]],
-    make: Callable[[str], Iterable[torch.Tensor]],
-) -> None:
-    """Write safetensors shards with their index, asking `make` for each tensor's pieces just before they are written.
-
-    The `safetensors` package needs all of a shard in memory.
-    """
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in tensors.items()}
-    shards: list[list[str]] = [[]]
-    for name in tensors:
-        if shards[-1] and sum(sizes[each] for each in shards[-1]) + sizes[name] > SHARD_BYTES:
-            shards.append([])
-        shards[-1].append(name)
-    codes = {dtype: code for code, dtype in DTYPES.items()}
-    homes = {}
-    for number, names in enumerate(shards, 1):
-        file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        offset = 0
-        for name in names:
-            header[name] = {
-                "dtype": codes[tensors[name][1]],
-                "shape": list(tensors[name][0]),
-                "data_offsets": [offset, offset + sizes[name]],
-            }
-            offset += sizes[name]
-            homes[name] = file_name
-        encoded = json.dumps(header).encode()
-        encoded += b" " * (-len(encoded) % 8)
-        with (folder / file_name).open("wb") as file, ThreadPoolExecutor(1) as writer:
-            writing = writer.submit(file.write, len(encoded).to_bytes(8, "little") + encoded)
-            for name in names:
-                if sizes[name] > OVERLAP_BYTES:
-                    writing.result()
-                for made in map(raw_bytes, make(name)):
-                    writing.result()
-                    writing = writer.submit(file.write, made)
-                    del made
-            writing.result()
-    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
