@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from tunecast.errors import InputError
 from tunecast.model import adapter_names, by_layer, families, nf4, seeing
 from tunecast.model.base import EXPANDED, Base, Layout, canonical
+from tunecast.model.families import family
 from tunecast.model.weights import Checkpoint, with_rows
 
 
@@ -168,6 +169,11 @@ def load(
     # Loaded as stored, because rounding to NF4 from another 16-bit type would give other values than the merge's.
     options = {"dtype": "auto", "weights_only": True, "output_loading_info": True, **_attention(config)}
     options["device_map"] = {"": torch.cuda.current_device() if device == "cuda" else "cpu"}
+    known = family(config.model_type)
+    if device == "cpu" or (known.flat and not known.mixer):
+        # transformers would fetch kernels from the Hub, and undo our fused layers at each `train()`.
+        # They are left on where a GPU may have a recurrence to run, which is slow without them.
+        options["use_kernels"] = False
     if checkpoint.storage == "bitsandbytes":
         config.quantization_config["llm_int8_skip_modules"] = _kept_in_16_bits(shape, checkpoint)
         options["config"] = config
