@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import random
 import shutil
 
 import bitsandbytes
+import psutil
 import pytest
 import torch
 import transformers
@@ -18,10 +20,10 @@ from tunecast import processes
 from tunecast.config.sections import Machine, Recipe
 from tunecast.data import packed as packed_rows
 from tunecast.data.packed import Tokens
-from tunecast.model import flat, hardware, loading, lora, nf4
+from tunecast.model import attention, flat, hardware, loading, lora, nf4
 from tunecast.model.base import Base
 from tunecast.model.families import FAMILIES
-from tunecast.stages.train import fused, loop, loss
+from tunecast.stages.train import crowding, fused, loop, loss
 from tunecast.stages.train.job import Job
 from tunecast.stages.train.watcher import Watcher
 from tunecast.store import files
@@ -153,6 +155,17 @@ def test_in_bf16_the_fast_path_is_as_near_to_float32_as_the_plain_path(model, le
     assert fast < 1.5 * plain < 0.1
 
 
+@pytest.mark.parametrize("rows, heads, key_heads, length", [(1, 6, 2, 300), (3, 2, 2, 256), (2, 4, 1, 129)])
+def test_attention_by_blocks_has_the_values_and_gradients_of_torchs(rows, heads, key_heads, length):
+    torch.manual_seed(0)
+    states = [
+        torch.randn(rows, length, each, 8).transpose(1, 2).requires_grad_() for each in (heads, key_heads, key_heads)
+    ]
+    theirs = torch.nn.functional.scaled_dot_product_attention(*states, is_causal=True, scale=0.3, enable_gqa=True)
+    ours, grad = attention.Causal.apply(*states, 0.3), torch.randn_like(theirs)
+    torch.testing.assert_close(*([each, *torch.autograd.grad(each, states, grad)] for each in (ours, theirs)))
+
+
 def test_a_sharded_layer_is_called_once_however_a_process_would_group_its_rows(monkeypatch):
     monkeypatch.setattr(flat, "supports", lambda model: False)
     inner, batch, calls = adapted(tiny.build()).get_base_model(), rows((9, 701)), []
@@ -242,6 +255,39 @@ def train(model, tmp_path):
         return tmp_path / name / "adapter" / "adapter_model.safetensors"
 
     return run
+
+
+def test_the_fused_layers_are_still_in_place_in_every_step(train):
+    class Looks(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            layer = model.get_base_model().model.layers[0]
+            seen.append(all("forward" in vars(each) for each in (layer.input_layernorm, layer.mlp)))
+
+    seen = []
+    train("fused", Looks(), max_steps=3)
+    assert seen == [True] * 3
+
+
+def test_threads_stop_spinning_only_while_cores_are_shared_and_the_adapter_is_the_same(train, monkeypatch):
+    class Counts(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            self.alone = getattr(self, "alone", ours.num_threads())
+            if crowded and state.global_step == 2:
+                programs.wait_for(lambda: ours.num_threads() - self.alone > len(os.sched_getaffinity(0)), 20)
+            else:
+                programs.wait_for(lambda: ours.num_threads() <= self.alone, 20)
+            taken.append(taken[-1] + 1e6 * (crowded and state.global_step == 1))
+
+    ours, taken, made = psutil.Process(), [0], []
+    monkeypatch.setattr(crowding, "SECONDS", 0)
+    monkeypatch.setattr(crowding, "_used_by_others", lambda cores: taken[-1])
+    torch.set_num_threads(2)
+    try:
+        for crowded in (False, True):
+            made.append(train(str(crowded), Counts(), max_steps=3, machine={"checkpoint_minutes": 9}).read_bytes())
+    finally:
+        torch.set_num_threads(1)
+    assert made[0] == made[1]
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ import transformers
 from torch.nn import functional
 
 from tunecast.data.packed import Tokens
-from tunecast.model import head, padded
+from tunecast.model import attention, head, padded
 from tunecast.model.families import family
 
 _NAME = "tunecast_rows"
@@ -102,10 +102,13 @@ def flatten(rows: Sequence[Tokens], device: Any, share: bool = True) -> Batch:
 
 def _fused_attention(q: Any, k: Any, v: Any, visible: Any, dropout: float, scale: float | None) -> torch.Tensor:
     options: dict[str, Any] = {"is_causal": visible is None, "scale": scale, "enable_gqa": k.shape[1] != q.shape[1]}
-    if q.is_cpu and v.dtype == torch.bfloat16 and q.shape[2] < _SHORT_ROW and torch.is_grad_enabled():
+    if q.is_cpu and v.dtype == torch.bfloat16 and torch.is_grad_enabled():
         with torch.autocast("cpu", enabled=False):
-            wide = functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), visible, dropout, **options)
-        return wide.to(v.dtype)
+            if q.shape[2] < _SHORT_ROW:
+                wide = (states.float() for states in (q, k, v))
+                return functional.scaled_dot_product_attention(*wide, visible, dropout, **options).to(v.dtype)
+            if visible is None and not dropout:
+                return attention.Causal.apply(q.to(v.dtype), k.to(v.dtype), v, scale or q.shape[3] ** -0.5)
     return functional.scaled_dot_product_attention(q, k, v, visible, dropout, **options)
 
 

@@ -14,7 +14,7 @@ import transformers
 from tunecast import progress
 from tunecast.errors import InputError, StageError
 from tunecast.model import hardware, loading, lora
-from tunecast.stages.train import checkpoints, course, fused, neftune, sharding
+from tunecast.stages.train import checkpoints, course, crowding, fused, neftune, sharding
 from tunecast.stages.train.job import Job, Schedule
 from tunecast.stages.train.trainer import Trainer
 from tunecast.stages.train.watcher import Watcher
@@ -46,6 +46,7 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
     best = course.KeepBest(model, resumed[0] if resumed else None) if recipe.keep_best else None
     if recipe.neftune_noise_alpha:
         neftune.add_noise(model, recipe.neftune_noise_alpha)
+    crowd = crowding.Crowding()
     trainer = watcher.trainer = kind(
         job,
         samples,
@@ -53,7 +54,7 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
         model=model,
         args=arguments,
         processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(job.tokenizer),
-        callbacks=[*filter(None, [best]), watcher, course.Divergence(), *callbacks],
+        callbacks=[*filter(None, [best]), watcher, course.Divergence(), crowd, *callbacks],
     )
     trainer.remove_callback(transformers.PrinterCallback)
     if trainer.is_world_process_zero():
@@ -62,7 +63,7 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
             f"  {schedule.steps} steps on {len(samples):,} samples, {facts['device']}, {facts['precision']}{start}"
         )
     trainer.prepare()
-    with _on_signal(watcher.stop):
+    with _on_signal(watcher.stop), contextlib.closing(crowd):
         trainer.train(resume_from_checkpoint=str(resumed[0]) if resumed else None)
     if watcher.stopped:
         raise StageError(f"Stopped at step {trainer.state.global_step}, with a checkpoint. The same command resumes.")
@@ -107,7 +108,7 @@ def _arguments(kind: Any, job: Job, steps: int, facts: dict[str, Any]) -> Any:
         bf16=facts["precision"] == "bf16",
         fp16=facts["precision"] == "fp16",
         use_cpu=not on_gpu,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         ddp_find_unused_parameters=False,
         save_strategy="no",
         logging_steps=1,
