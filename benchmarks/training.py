@@ -4,6 +4,7 @@ import json
 import os
 import random
 import sys
+import tempfile
 from pathlib import Path
 
 import tunecast
@@ -24,7 +25,7 @@ STEPS = int(os.environ.get("BENCH_STEPS", 4))
 def ours(model, rows_file, batch, steps, timer="clock"):
     from tunecast.stages.train.loop import train
 
-    folder = Path(rows_file).parent
+    folder = Path(tempfile.mkdtemp(dir=Path(rows_file).parent))
     with packed.writer(folder / "samples") as append:
         for row in json.loads(Path(rows_file).read_text()):
             append(row["input_ids"], [label >= 0 for label in row["labels"]])
