@@ -7,7 +7,7 @@ PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm")
 
 
 def products():
-    """A trainer callback that prints the time of a step's matrix products on a CPU, attention's left out."""
+    """A callback that prints the time of a step's matrix products on a CPU, but for those in torch's own attention."""
     import torch
     import transformers
 
