@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -7,6 +8,9 @@ os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "DO_
 os.environ |= {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "TORCHDYNAMO_DISABLE": "1"}
 for name in ("PREFECT_API_URL", "TUNECAST_SCRATCH", "HF_TOKEN"):
     os.environ.pop(name, None)
+# Under nohup, children would inherit the ignored signal and no test could hang up on one. A handler is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 from kit import tiny, warm  # noqa: E402
 

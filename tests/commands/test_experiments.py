@@ -110,7 +110,7 @@ def test_host_serves_the_file_on_loopback_until_it_is_stopped(job, tmp_path):
         assert "Choose another" in programs.tunecast("host", job, "--port", port)["error"]
     finally:
         process.terminate()
-    assert process.wait() == 0 and programs.wait_for(lambda: not programs.marked(mark), 10)
+    assert process.wait(300) == 0 and programs.wait_for(lambda: not programs.marked(mark), 10)
 
 
 @pytest.mark.full

@@ -45,6 +45,7 @@ def strike_and_finish(unbroken, folder, stage, fraction, way="kill", prefect=Fal
         assert any(": first run" in line or line.rstrip().endswith(" changed") for line in process.stdout)
         time.sleep(fraction * stage.seconds)
         faults.strike(process, folder, way)
+    print("the struck run's status:", process.returncode)
     programs.wait_for(lambda: not programs.marked(mark), 10)
     wanted, finished = faults.hashes(unbroken / "out"), manifests(store)
     assert faults.hashes(folder / "out").items() <= wanted.items()

@@ -16,11 +16,15 @@ from tunecast.store import files
 from tunecast.store.artifacts import Store
 
 
-def test_a_run_whose_pipe_is_closed_goes_on_to_its_end(job, executed):
+@pytest.mark.parametrize("wrapper", [[], ["nohup"]], ids=str)
+def test_a_run_goes_on_to_its_end_with_a_closed_pipe_or_hung_up_on_under_nohup(job, executed, wrapper):
     command = [programs.BIN / "tunecast", "run", job, "train.max_steps=3", "--until", "train", "--no-prefect"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([*wrapper, *command], **streams) as process:
         process.stdout.readline()
         process.stdout.close()
+        if wrapper:
+            process.send_signal(signal.SIGHUP)
         assert process.wait(300) == 0
     assert tunecast.run(job, ["train.max_steps=3"], until="train").ok and executed == []
 
@@ -34,7 +38,7 @@ def test_a_lost_terminal_saves_a_checkpoint_and_tells_the_stages_so_far(job, tmp
     for pause in (1, 0.01):
         time.sleep(pause)
         process.send_signal(signal.SIGHUP)
-    assert process.wait() == 1 and programs.marked(mark) == [] and list(store.glob("checkpoints/*/*/seal.json"))
+    assert process.wait(300) == 1 and programs.marked(mark) == [] and list(store.glob("checkpoints/*/*/seal.json"))
     reply = json.loads(next(line for line in log.read_text().splitlines() if line.startswith("{")))
     assert [(each["name"], each["status"]) for each in reply["stages"][-2:]] == [
         ("preflight", "cached"),

@@ -23,7 +23,7 @@ def test_a_signal_saves_a_checkpoint_and_leaves_no_process(job, tmp_path, store,
     programs.wait_for(lambda: "99999 steps" in (tmp_path / "log").read_text())
     time.sleep(1)
     process.send_signal(number)
-    assert process.wait() == 1 and programs.marked(mark) == []
+    assert process.wait(300) == 1 and programs.marked(mark) == []
     said = (tmp_path / "log").read_text()
     assert "Stopped" in said and "Traceback" not in said and list(store.glob("checkpoints/*/*/seal.json"))
 
@@ -34,7 +34,7 @@ def test_two_runs_at_once_share_their_work(job, tmp_path):
     running = [
         programs.start(*arguments, f"name={name}", f"output={name}", log=tmp_path / f"{name}.log")[0] for name in "ab"
     ]
-    assert [process.wait() for process in running] == [0, 0]
+    assert [process.wait(300) for process in running] == [0, 0]
     replies = [json.loads((tmp_path / f"{name}.log").read_text().splitlines()[-1]) for name in "ab"]
     done = [stage["name"] for reply in replies for stage in reply["stages"] if stage["status"] == "ran"]
     assert [done.count(name) for name in ("train", "reference", "merge", "convert", "quantize", "stamp")] == [

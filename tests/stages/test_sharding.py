@@ -56,7 +56,7 @@ def test_a_stopped_sharded_training_resumes_to_the_same_adapter(job, tmp_path, s
     process, _ = programs.start("run", job, *settings, "--until", "train", "--no-prefect", log=log)
     programs.wait_for(lambda: list(store.glob("checkpoints/*/*/seal.json")))
     process.send_signal(signal.SIGTERM)
-    assert process.wait() == 1 and list(store.glob("checkpoints/*/*/seal.json"))
+    assert process.wait(300) == 1 and list(store.glob("checkpoints/*/*/seal.json"))
     torch.testing.assert_close(adapter(job, *settings), adapter(job, *settings), atol=0, rtol=0)
 
 
