@@ -12,6 +12,7 @@ from kit import makers, programs, tiny
 
 import tunecast
 from tunecast.llamacpp import header as headers
+from tunecast.stages import fit
 from tunecast.stages.fit import fitting, lesson, student
 from tunecast.stages.fit.blocks import FORMS, RUN, Blocks
 from tunecast.stages.fit.feedback import Feedback
@@ -123,6 +124,16 @@ def test_a_stopped_fit_resumes_to_the_same_bytes_and_predicts_what_llama_cpp_giv
     with torch.no_grad(), fitting.flat.attention_by_row(last.model):
         imitated = sum(float(real(last, *step)[0]) for step in last.lesson.steps) / len(last.lesson.steps)
     assert file.kl / 3 < imitated < file.kl * 3
+
+
+def test_the_trial_reads_the_same_each_time_so_that_a_near_fit_is_not_kept_by_chance(fitted, monkeypatch):
+    trials, wins = [], fit.wins
+    monkeypatch.setattr(fit, "wins", lambda *readings: trials.append(readings) or wins(*readings))
+    tunecast.export(fitted)
+    shutil.rmtree(fitted.parent / "store" / "artifacts" / "verify")
+    tunecast.export(fitted)
+    stored, again = trials
+    assert stored == again
 
 
 def test_a_fit_that_harms_is_not_kept(fitted, monkeypatch):

@@ -69,7 +69,7 @@ def fitted(run: Run, file: File, tuned: Tuned, data: Data | None) -> File:
     trial = Standard(
         lesson.part(TRIAL), None, tuned.tokenizer, len(Syllabus.of(data.path / "train").trial), SCORED_TOKENS
     )
-    before = _measure(run, file, trial).trained
+    before = _measure(run, file, trial, repeatable=True).trained
     if run.config.export.fit == "auto" and (scores.figures(before).kl or 0) <= NOTHING_TO_GAIN:
         return left("there is next to nothing to gain")
     folder, half = (link.made for link in file.chain[:2])
@@ -87,7 +87,7 @@ def fitted(run: Run, file: File, tuned: Tuned, data: Data | None) -> File:
     if made.facts.problem:
         return left(made.facts.problem)
     found = file.then("fit", run.obtain(Apply(file.content, made.part(PATCH))), file.quant)
-    after = _measure(run, found, trial).trained
+    after = _measure(run, found, trial, repeatable=True).trained
     if not wins(before, after):
         old, new = (scores.figures(each).kl for each in (before, after))
         return left(
@@ -102,8 +102,9 @@ def wins(before: list[RowScore], after: list[RowScore]) -> bool:
     return statistics.mean(gains) > statistics.stdev(gains) / len(gains) ** 0.5
 
 
-def _measure(run: Run, file: File, standard: Standard) -> Measured:
-    measured = Measured.load(run.obtain(Verify(file.content, file.quant, standard, run.tools.for_checks())).path)
+def _measure(run: Run, file: File, standard: Standard, repeatable: bool = False) -> Measured:
+    stage = Verify(file.content, file.quant, standard, run.tools.for_checks(), repeatable=repeatable)
+    measured = Measured.load(run.obtain(stage).path)
     if not measured.trained:
         raise CheckError(f"{file.quant} cannot be measured for its fit.\n{measured.findings.failure_text()}")
     return measured

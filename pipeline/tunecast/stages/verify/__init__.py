@@ -25,7 +25,7 @@ from tunecast.outcome import Comparison, FileResult, Findings
 from tunecast.stages.reference import Recorded, Summary, add_answers
 from tunecast.stages.values import File, Tuned
 from tunecast.stages.verify import generation, images
-from tunecast.store.content import Content
+from tunecast.store.content import Content, unkeyed
 from tunecast.tokenizer.chat import Chat
 from tunecast.vision.sight import has_images
 
@@ -147,6 +147,8 @@ class Verify(Stage[Facts]):
     """Whether the user gave the file another template than training's."""
     lora: Content | None = None
     eyes: Eyes | None = None
+    repeatable: bool = unkeyed(default=False)
+    """Reads one row at a time, as rows that share a pass round by how they happen to meet. A stored reading stands."""
 
     @classmethod
     def of(cls, run: Run, file: File, tuned: Tuned, reference: Recorded) -> "Verify":
@@ -183,7 +185,8 @@ class Verify(Stage[Facts]):
         longest = max(len(row.example.prompt_ids) + len(row.example.answer_ids) for row in rows) + 16
         longest = max(longest, IMAGE_BATCH) if self.eyes else longest
         options = ["--check-tensors", *(["--lora", self.lora.path] if self.lora else [])]
-        with serve(self.runtime, self.file.path, log, longest, len(rows), options, self.eyes) as server:
+        at_once = 1 if self.repeatable else len(rows)
+        with serve(self.runtime, self.file.path, log, longest, at_once, options, self.eyes) as server:
             findings.add("loads", None, "llama-server loads it, and no tensor holds NaN or infinity")
             if self.model_config:
                 self._check_text(server, chat, header, reference, rows, findings)
