@@ -41,8 +41,10 @@ SETTINGS = {
     "qwen3_moe": {"norm_topk_prob": True},
     "cohere2": {"rotary_pct": 1.0},
     "deepseek_v3": {"scoring_func": "sigmoid"},
+    # At full depth its random weights amplify rounding, and the CPU decides which step of the rehearsal refuses it.
+    "gemma3n_text": {"num_hidden_layers": 10, "num_kv_shared_layers": 5},
 }
-"""Where transformers' defaults are unlike every released model."""
+"""Where transformers' defaults are unlike every released model, or give no steady outcome."""
 
 
 def known():
