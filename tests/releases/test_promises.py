@@ -117,16 +117,27 @@ def test_a_phase_and_a_fit_keep_their_cache_keys():
     ]
 
 
+def unpack(name, folder, monkeypatch):
+    """The jobs of `write_store.py` as a release left them, moved here, under the library versions of its day."""
+    with tarfile.open(HERE / name) as archive:
+        archive.extractall(folder, filter="data")
+    for note in (*folder.glob("**/tiny.yaml"), *folder.glob("store/r[ue]*s/*.json")):
+        note.write_text(note.read_text().replace("/example", str(folder)))
+    versions = json.loads(next(folder.glob("store/artifacts/train/*/manifest.json")).read_text())["versions"]
+    monkeypatch.setattr(stage, "version", lambda library: versions.get(library, "1.0"))
+
+
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    """The job of `write_store.py` as 4ea18c2 left it, moved here, and read under the library versions of its day."""
-    with tarfile.open(HERE / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    for note in (tmp_path / "tiny.yaml", *tmp_path.glob("store/r[ue]*s/*.json")):
-        note.write_text(note.read_text().replace("/example", str(tmp_path)))
-    versions = json.loads(next(tmp_path.glob("store/artifacts/train/*/manifest.json")).read_text())["versions"]
-    monkeypatch.setattr(stage, "version", lambda library: versions.get(library, "1.0"))
+    unpack("format-1.tar.xz", tmp_path, monkeypatch)
     return tmp_path / "tiny.yaml"
+
+
+@pytest.fixture
+def later(tmp_path, monkeypatch):
+    """The folder of the jobs that ac9081c ran."""
+    unpack("ac9081c.tar.xz", tmp_path, monkeypatch)
+    return tmp_path
 
 
 def test_a_store_of_format_1_gives_its_files_and_makes_none_of_them_again(stored, executed):
@@ -156,3 +167,21 @@ def test_the_output_folder_and_releases_of_format_1_still_work(stored):
     assert programs.tunecast("cache", "gc")["ok"] and programs.tunecast("restore", stored, "--release", 1)["ok"]
     assert kept and kept <= {each["id"] for each in programs.tunecast("cache", "ls")["artifacts"]}
     assert [path.name for path in stored.parent.glob("out/*.gguf")] == ["tiny-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize("name, overrides", [("phases", []), ("fit", ["verify.samples=8"]), ("images", [])])
+def test_a_job_of_ac9081c_gives_its_files_without_training_or_fitting(later, executed, name, overrides):
+    out = later / name / "out"
+    before = {path.name: path.read_bytes() for path in out.glob("*.gguf")}
+    shutil.rmtree(out)
+    assert tunecast.run(later / name / "tiny.yaml", [f"name={name}", *overrides]).ok
+    assert before and {path.name: path.read_bytes() for path in out.glob("*.gguf")} == before
+    made_once = {"data", "phase-data", "train", "phase", "reference", "lesson", "fit", "projector", "stamp"}
+    assert not made_once & set(executed)
+
+
+def test_the_store_of_ac9081c_is_listed_checked_and_cleaned(later):
+    trainings = {each["id"] for each in tunecast.runs()}
+    assert sorted(each.partition("/")[0] for each in trainings) == ["phase", "phase", "train", "train", "train"]
+    assert programs.tunecast("cache", "check")["ok"] and programs.tunecast("cache", "gc")["ok"]
+    assert trainings <= {each["id"] for each in programs.tunecast("cache", "ls")["artifacts"]}

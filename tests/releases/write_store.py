@@ -1,10 +1,10 @@
-"""Packs a small store, with its job and output folder, as the Tunecast on PYTHONPATH writes it.
+"""Packs a small store, with its jobs and output folders, as the Tunecast on PYTHONPATH writes it.
 
-Run it once for each store format, from a checkout of the commit that released it:
+Run it once for each release, from a checkout of that commit:
 
-    PYTHONPATH=CHECKOUT/pipeline:CHECKOUT/tests python write_store.py format-N.tar.xz
+    PYTHONPATH=CHECKOUT/pipeline:CHECKOUT/tests python write_store.py COMMIT NAME.tar.xz
 
-It works in /example, since a store records the paths of its job.
+It works in /example, since a store records the paths of its jobs.
 """
 
 import os
@@ -17,15 +17,54 @@ from kit import tiny
 
 import tunecast
 
-target, folder = Path(sys.argv[1]).absolute(), Path("/example")
+SMALL = {"hidden_size": 32, "intermediate_size": 64}
+
+
+def plain(folder):
+    model = tiny.write_model(folder / "base", **SMALL)
+    config = tiny.write_config(folder, model, export={"quants": ["Q8_0"]}, verify={"samples": 8})
+    tunecast.run(config)
+    tunecast.export({"adapter": str(folder / "out" / "adapter"), "output": str(folder / "again")}, until="reference")
+    tunecast.run(config, ["export.quants=[Q4_0]", "export.imatrix=true", "export.lora=true", "gate.max_drop=1"])
+
+
+def phases_fit_and_images(folder):
+    from kit import faults, pictures
+
+    from tunecast.engine.run import Run
+    from tunecast.stages.fit import lesson
+
+    # Fewer steps, passages and logits keep the archive small. None of them is in a key.
+    Run.isolate, lesson.STEPS, lesson.TOP = False, 12, 8
+    passages = lesson.PASSAGES.read_text().split("\n\n")[:2]
+    lesson.PASSAGES = folder / "passages.txt"
+    model = tiny.write_model(folder / "base", **SMALL)
+    lesson.PASSAGES.write_text("\n\n".join(passages))
+
+    (folder / "phases").mkdir()
+    config = faults.JOBS["phases"](folder / "phases", model)
+    (folder / "phases" / "length.py").write_text("def penalty(text):\n    return len(text)\n")
+    (folder / "phases" / "score.py").write_text(
+        "import os, sys\n\nsys.path.insert(0, os.path.dirname(__file__))\nimport length\n\n\n"
+        "def brief(answer, expected, messages):\n    return -length.penalty(answer)\n"
+    )
+    config.write_text(config.read_text().replace('"chrf"', '"score.py:brief"'))
+    tunecast.run(config, ["name=phases", "train.checkpoint_minutes=10"])
+
+    config = faults.JOBS["fit"](folder / "fit", model)
+    assert tunecast.run(config, ["name=fit", "verify.samples=8"]).files[0].kl_before_fit
+
+    (folder / "images").mkdir()
+    base = pictures.write_model(folder / "images" / "base", "SmolVLM")
+    tunecast.run(pictures.write_config(folder / "images", base, export={"quants": ["Q8_0"]}), ["name=images"])
+    lesson.PASSAGES.unlink()
+
+
+commit, target, folder = sys.argv[1], Path(sys.argv[2]).absolute(), Path("/example")
 os.environ["TUNECAST_STORE"] = str(folder / "store")
-model = tiny.write_model(folder / "base", hidden_size=32, intermediate_size=64)
-config = tiny.write_config(folder, model, export={"quants": ["Q8_0"]}, verify={"samples": 8})
-tunecast.run(config)
-tunecast.export({"adapter": str(folder / "out" / "adapter"), "output": str(folder / "again")}, until="reference")
-tunecast.run(config, ["export.quants=[Q4_0]", "export.imatrix=true", "export.lora=true", "gate.max_drop=1"])
-for name in ("scratch", "logs"):
-    shutil.rmtree(folder / "store" / name)
+{"4ea18c2": plain, "ac9081c": phases_fit_and_images}[commit](folder)
+for leftover in (folder / "store" / "scratch", folder / "store" / "logs", *folder.rglob("__pycache__")):
+    shutil.rmtree(leftover)
 with tarfile.open(target, "w:xz") as archive:
     archive.add(folder, ".")
 shutil.rmtree(folder)
