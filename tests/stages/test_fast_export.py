@@ -1,6 +1,7 @@
 """The faster quantizer loses no quality, and freeing the merged folder early changes no byte."""
 
 import shutil
+import subprocess
 
 import gguf
 import numpy
@@ -78,3 +79,15 @@ def test_the_merged_weights_are_freed_while_they_are_converted(wide, tmp_path, s
     assert list(made.iterdir()) == [made / "model.gguf"] and (made / "model.gguf").read_bytes() == before
     assert held[0] > 0.99 if read_by_another else held[0] < 0.1
     assert bool(list(store.glob("scratch/merge/*/*.safetensors"))) == read_by_another
+
+
+def test_the_faster_quantizer_still_finds_a_driver_that_only_ld_library_path_names(tmp_path, monkeypatch):
+    """As on Colab, where the CUDA build of llama-quantize needs libcuda from there."""
+    (tmp_path / "driver.c").write_text("int driver(void) { return 0; }")
+    (tmp_path / "main.c").write_text("int driver(void); int main(void) { return driver(); }")
+    subprocess.run(["cc", "-shared", "-fPIC", "driver.c", "-o", "libdriver.so"], check=True)
+    subprocess.run(["cc", "main.c", "-L.", "-ldriver", "-o", "program"], check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    command = [*vectorized.library().launcher(tmp_path / "log"), tmp_path / "program"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -5,6 +5,7 @@ reordering changes a file's bytes, so the compiler is named in the key of each f
 """
 
 import functools
+import os
 import platform
 import re
 import shutil
@@ -40,7 +41,9 @@ class Library:
         with files.lock(self.folder):
             if not toolchain.is_ready(self.folder):
                 self._build(log)
-        return ["env", f"LD_LIBRARY_PATH={self.folder}", f"LD_PRELOAD={LIBRARY}"]
+        # Colab gives the CUDA driver through LD_LIBRARY_PATH, so what is there stays.
+        folders = os.pathsep.join(filter(None, [str(self.folder), os.environ.get("LD_LIBRARY_PATH")]))
+        return ["env", f"LD_LIBRARY_PATH={folders}", f"LD_PRELOAD={LIBRARY}"]
 
     def _build(self, log: Path) -> None:
         toolchain.install_source()
