@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Compiling every module of every library takes minutes, so those that are used are compiled on their first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo serve lint test test-full test-gpu bench
+.PHONY: setup demo serve lint test test-promises test-full test-gpu bench
 
 setup: $(VENV)/.ready
 
@@ -31,6 +31,9 @@ lint: $(VENV)/.ready-dev
 
 test: $(VENV)/.ready-dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-promises: $(VENV)/.ready-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m promise
 
 test-full: $(VENV)/.ready-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not gpu'

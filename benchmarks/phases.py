@@ -33,10 +33,10 @@ def _timed(trainer_class, *names):
 def ours(model, method, file):
     import tunecast
     from tunecast.engine.run import Run
-    from tunecast.stages.phase import preferring, rewarding
+    from tunecast.stages.phase import dpo, grpo
 
     Run.isolate = False
-    show = _timed(preferring.Dpo if method == "dpo" else rewarding.Grpo, "prepare", "training_step")
+    show = _timed(dpo.Dpo if method == "dpo" else grpo.Grpo, "prepare", "training_step")
     phase = {"method": method, "data": file, "holdout": 0, "max_steps": STEPS, "batch_size": PAIRS}
     if method == "grpo":
         phase |= {"batch_size": PROMPTS, "generations": GENERATIONS, "max_tokens": TOKENS, "reward": "chrf"}
@@ -53,9 +53,8 @@ def plain(model, method, file):
 
     from tunecast.model import hardware
 
-    device = hardware.choose_device("auto")
-    precision = hardware.choose_precision("auto", device)
-    dtype = hardware.DTYPES[precision]
+    chosen = hardware.Device.choose()
+    device, precision, dtype = chosen.type, chosen.precision, chosen.dtype
     packing = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )

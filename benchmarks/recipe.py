@@ -20,9 +20,8 @@ def train(model, rows_file, batch, steps, variant):
     from benchmarks.clock import clock
     from tunecast.model import hardware
 
-    device = hardware.choose_device("auto")
-    precision = hardware.choose_precision("auto", device)
-    dtype = hardware.DTYPES[precision]
+    chosen = hardware.Device.choose()
+    device, precision, dtype = chosen.type, chosen.precision, chosen.dtype
     packing = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )

@@ -15,7 +15,7 @@ from tunecast import processes
 from tunecast.config.sections import Machine, Recipe
 from tunecast.data import packed
 from tunecast.engine.worker import ENVIRONMENT
-from tunecast.model.base import Base
+from tunecast.model.base import Base, Model
 from tunecast.stages.train.job import Job
 from tunecast.store.content import Content
 
@@ -31,7 +31,9 @@ def ours(model, rows_file, batch, steps, timer="clock"):
             append(row["input_ids"], [label >= 0 for label in row["labels"]])
     settings, base = Recipe(batch_size=int(batch), max_steps=int(steps)), Base(Content("", Path(model)), "nf4")
     rows = json.loads((Path(model) / "config.json").read_text())["vocab_size"]
-    job = Job("bench", base, rows, folder / "samples", [], {}, [], Path(model), settings, Machine(), folder / "saved")
+    job = Job(
+        "bench", Model(base, rows), folder / "samples", [], {}, [], Path(model), settings, Machine(), folder / "saved"
+    )
     train(job, folder / "out", (clock() if timer == "clock" else products(),))
 
 

@@ -14,7 +14,7 @@ from tunecast.engine.stage import Stage
 PACKAGE = ROOT / "pipeline" / "tunecast"
 LAYERS = [
     {"errors", "folders", "memory", "progress", "processes", "outcome", "config", "store", "sources"},
-    {"tokenizer", "vision", "data", "llamacpp", "model", "checks", "ollama", "report", "results"},
+    {"tokenizer", "vision", "data", "llamacpp", "model", "checks", "evaluation", "ollama", "report", "results"},
     {"engine"},
     {"stages"},
     {"pipeline"},
@@ -64,6 +64,14 @@ def test_the_engine_and_the_store_know_no_stage_by_name():
     for path in (*PACKAGE.glob("engine/*.py"), PACKAGE / "store" / "artifacts.py"):
         texts = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
         assert not texts & kinds, path
+
+
+def test_no_step_reads_the_result():
+    for path in PACKAGE.glob("stages/**/*.py"):
+        reached = {
+            ast.unparse(node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)
+        }
+        assert not [each for each in reached if each.endswith("run.result")], path
 
 
 def test_planning_imports_no_heavy_library():

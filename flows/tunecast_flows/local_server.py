@@ -35,9 +35,8 @@ def configured_address() -> str | None:
         Path("prefect.toml"),
     ]
     with contextlib.suppress(OSError, ValueError):
-        places += [Path("pyproject.toml")] * (
-            "prefect" in tomllib.loads(Path("pyproject.toml").read_text()).get("tool", {})
-        )
+        if "prefect" in tomllib.loads(Path("pyproject.toml").read_text()).get("tool", {}):
+            places.append(Path("pyproject.toml"))
     if not any(place.is_file() for place in places):
         return None
     asking = "from prefect.settings import get_current_settings as s; print('url', s().api.url or '')"

@@ -166,30 +166,21 @@ class Answers(BaseModel):
     """Thumbnails, as data addresses."""
 
 
-class Outcome(Findings):
-    ok: bool = True
-    error: str | None = None
-    exit_status: int = 0
-    name: str | None = None
-    model: str | None = None
-    output: Path | None = None
-    report: Path | None = None
+class Verdict(BaseModel):
+    """What was measured of a training and its files. Steps return it, the store keeps it, and every view shows it."""
+
     tuning: Tuning = "unmeasured"
     verdict: list[Statement] = []
     comparisons: list[Comparison] = []
     """Of the model as trained with the original."""
     phases: list[PhaseResult] = []
-    stages: list[StageResult] = []
     files: list[FileResult] = []
     models: dict[str, Figures] = {}
     """The original, the base that training saw, the model as trained and, if it differs on purpose, the merged one."""
-    candidates: list[Candidate] = []
     answers: list[Answers] = []
     general_answers: list[Answers] = []
     confusions: list[Confusion] = []
     """Of the model as trained, the most frequent first."""
-    estimate: dict[str, str] = {}
-    """From `plan`: what the training would take."""
     loss: list[tuple[int, float]] = []
     eval_loss: list[tuple[int, float]] = []
     versions: dict[str, str] = {}
@@ -202,6 +193,20 @@ class Outcome(Findings):
     @property
     def projector(self) -> FileResult | None:
         return next((file for file in self.files if file.role == "projector"), None)
+
+
+class Outcome(Verdict, Findings):
+    ok: bool = True
+    error: str | None = None
+    exit_status: int = 0
+    name: str | None = None
+    model: str | None = None
+    output: Path | None = None
+    report: Path | None = None
+    stages: list[StageResult] = []
+    candidates: list[Candidate] = []
+    estimate: dict[str, str] = {}
+    """From `plan`: what the training would take."""
 
     def fail(self, message: str, exit_status: int = 1) -> None:
         self.ok, self.error, self.exit_status = False, message, exit_status

@@ -1,37 +1,33 @@
 """The whole job, from top to bottom. The flows, the command line and the Python API all run this.
 
-Only this file knows the order. Each call is a step, which lives in its own folder under `stages`, and which takes what
-it can from the store. A step that the config does not ask for does nothing.
+Only this file knows the order. Each call is a step, which lives under `stages`, and which takes what it can from the
+store. A step that the config does not ask for does nothing.
 """
 
-from tunecast.engine.run import Run
+from tunecast.engine import Run
 from tunecast.stages.adapter import adopt
 from tunecast.stages.choose import choose
 from tunecast.stages.conflicts import refuse_conflicts
 from tunecast.stages.convert import convert, free_scratch
 from tunecast.stages.data import prepare_data
-from tunecast.stages.fidelity import assess, assess_lora, conclude
+from tunecast.stages.fidelity import check_file, conclude
 from tunecast.stages.fit import fit
 from tunecast.stages.gate import gate
-from tunecast.stages.imatrix import weigh
+from tunecast.stages.imatrix import compute_imatrix
 from tunecast.stages.lora import export_lora
 from tunecast.stages.merge import merge
-from tunecast.stages.original import score_original, try_metrics
-from tunecast.stages.phase import begin, prepare_phase, rows_to_check_on, train_further, turns
-from tunecast.stages.phase.judging import check_phases, judge_phases
+from tunecast.stages.original import evaluate_original, try_metrics
+from tunecast.stages.phase import base_model, numbered_phases, prepare_phase, rows_to_check_on, train_phase
 from tunecast.stages.projector import export_projector
 from tunecast.stages.publish import publish
 from tunecast.stages.quantize import quantize
 from tunecast.stages.reference import record_reference
 from tunecast.stages.rehearse import rehearse
-from tunecast.stages.sight import with_sight
 from tunecast.stages.source import find_source
 from tunecast.stages.stamp import stamp
 from tunecast.stages.tokenizer import export_tokenizer
 from tunecast.stages.train import train
-from tunecast.stages.tuning import judge_tuning
-from tunecast.stages.verify import verify
-from tunecast.stages.verify.diagnosis import require_sound
+from tunecast.stages.tuning import assess_tuning
 from tunecast.stages.whole import take_whole
 
 
@@ -40,37 +36,33 @@ def pipeline(run: Run) -> None:
     source = find_source(run)
     tokenizer = export_tokenizer(run, source)
     data = prepare_data(run, source, tokenizer)
-    phases = [prepare_phase(run, turn, source, tokenizer) for turn in turns(run.config)]
-    data = data or rows_to_check_on(run, phases)
+    phase_rows = [prepare_phase(run, phase, source, tokenizer) for phase in numbered_phases(run.config)]
+    data = data or rows_to_check_on(run, phase_rows)
     try_metrics(run, data)
     rehearsal = rehearse(run, source, tokenizer, data)
 
     trained = train(run, source, tokenizer, data, rehearsal)
     adopted = adopt(run, source, tokenizer, data, rehearsal)
-    whole = take_whole(run, source, tokenizer, rehearsal)
-    tuned = with_sight(run, trained or adopted or whole or begin(run, source, tokenizer, rehearsal), data)
-    for turn, rows in zip(turns(run.config), phases, strict=True):
-        tuned = train_further(run, turn, rows, tuned, tokenizer)
+    whole = take_whole(run, source, tokenizer, data, rehearsal)
+    tuned = trained or adopted or whole or base_model(run, source, tokenizer, rehearsal)
+    for phase, rows in zip(numbered_phases(run.config), phase_rows, strict=True):
+        tuned = train_phase(run, phase, rows, tuned, tokenizer)
     reference = record_reference(run, tuned, data)
-    original = score_original(run, tuned, data, reference)
-    judged = judge_tuning(run, tuned, data, reference, original)
-    scored = judge_phases(run, tuned, phases, judged)
+    original = evaluate_original(run, tuned, data, reference)
+    baseline = assess_tuning(run, tuned, data, phase_rows, reference, original)
 
     merged = merge(run, tuned, reference)
     projector = export_projector(run, tuned, merged)
-    half = convert(run, merged, rehearsal, projector)
-    matrix = weigh(run, half, data)
-    files = [quantize(run, wanted, half, matrix) for wanted in choose(run, half, matrix, tuned, data, reference)]
+    f16 = convert(run, merged, rehearsal, projector)
+    imatrix = compute_imatrix(run, f16, data)
+    files = [quantize(run, wanted, f16, imatrix) for wanted in choose(run, f16, imatrix, tuned, data, reference)]
     files = [fit(run, file, tuned, data, reference) for file in files]
-    free_scratch(run, half)
+    free_scratch(run, f16)
     files = [stamp(run, file, rehearsal, data) for file in files]
 
-    checked = [verify(run, file, tuned, reference) for file in files]
-    require_sound(run, checked, tuned, reference)
-    checked = [check_phases(run, file, scored, tuned) for file in checked]
-    checked = [assess(run, file, judged) for file in checked]
-    conclude(run, checked)
-    lora = assess_lora(run, export_lora(run, checked, tuned, rehearsal, reference), judged)
-
-    checked = [gate(run, file, data, reference) for file in checked]
-    publish(run, checked, lora, projector, tuned, merged, data)
+    checked = [check_file(run, file, baseline) for file in files]
+    concluded = conclude(run, checked, baseline)
+    concluded = export_lora(run, concluded, baseline, rehearsal) or concluded
+    for each in checked:
+        gate(run, each, data, baseline)
+    publish(run, concluded, projector, tuned, merged, data)

@@ -7,9 +7,10 @@ import pytest
 from kit import ggufs
 
 import tunecast
-from tunecast.checks import scores
+from tunecast.evaluation import figures
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp import vocabulary as fields
+from tunecast.llamacpp.server import Gguf
 from tunecast.stages.convert import Convert
 from tunecast.stages.merge import adapter, merging
 from tunecast.stages.quantize import Quantize
@@ -23,7 +24,9 @@ def failures(finished, model, tools, tmp_path):
     def check(path):
         reference = Content("", next(finished.glob("store/artifacts/reference/*/files/reference.json")))
         standard = Standard(reference, None, Content("", finished / "out" / "tokenizer"), 200, 128)
-        Verify(Content("", path), "F16", standard, tools.runtime, Content("", model)).run(tmp_path, tmp_path / "log")
+        Verify(Gguf(Content("", path), tools.runtime), "F16", standard, Content("", model)).run(
+            tmp_path, tmp_path / "log"
+        )
         return {each.name: each.detail for each in Measured.load(tmp_path).verdict(0.01, "it").failures}
 
     return check
@@ -133,7 +136,7 @@ def test_a_failure_names_the_first_stage_that_changed_the_model(job, gguf, monke
         assert "more like the base" in result.error
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_merging_onto_the_original_weights_is_reported_as_drift(job, monkeypatch):
     result = tunecast.run(job, ["merge.onto=original", "train.max_steps=12"])
     assert result.files[0].kl == pytest.approx(result.models["merged"].kl, rel=0.2) and result.files[0].kl > 0.0005
@@ -155,7 +158,7 @@ def test_a_default_merge_that_skips_the_nf4_rounding_is_caught(job, monkeypatch)
 @pytest.mark.parametrize("share, passed", [(1, True), (0, False), (2, False)])
 def test_a_faint_adapter_that_is_absent_or_doubled_fails_within_the_kl_limit(share, passed):
     rows = [
-        scores.RowScore(
+        figures.RowScore(
             positions=5,
             kl=0.002 * abs(share - 1),
             same_top=5,
@@ -167,7 +170,7 @@ def test_a_faint_adapter_that_is_absent_or_doubled_fails_within_the_kl_limit(sha
         )
         for noise in (1e-4, -1e-4) * 10
     ]
-    assert {check.name: check.passed for check in scores.judge(rows, 0.01, "it").checks} == {
+    assert {check.name: check.passed for check in figures.check_probabilities(rows, 0.01, "it").checks} == {
         "probabilities": True,
         "adapter": passed,
     }
@@ -175,17 +178,17 @@ def test_a_faint_adapter_that_is_absent_or_doubled_fails_within_the_kl_limit(sha
 
 def test_rounding_noise_that_drowns_the_adapter_is_reported_as_not_run():
     rows = [
-        scores.RowScore(positions=5, kl=0.002, same_top=5, loss=1, exact=None, effect=0.004, along=0.001, distance=0.1)
+        figures.RowScore(positions=5, kl=0.002, same_top=5, loss=1, exact=None, effect=0.004, along=0.001, distance=0.1)
     ] * 20
-    assert [each.name for each in scores.judge(rows, 0.01, "it").not_run] == ["adapter"]
+    assert [each.name for each in figures.check_probabilities(rows, 0.01, "it").not_run] == ["adapter"]
 
 
 def test_kl_equals_its_definition_and_is_never_negative():
     p, q = numpy.array([0.6, 0.3, 0.1]), numpy.array([0.7, 0.29, 0.01])
-    assert scores.divergence(numpy.log(p[:2]), numpy.log(q[:2])) == pytest.approx((p * numpy.log(p / q)).sum())
+    assert figures.divergence(numpy.log(p[:2]), numpy.log(q[:2])) == pytest.approx((p * numpy.log(p / q)).sum())
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_a_server_that_runs_out_of_memory_is_no_verdict_on_the_file(job, executed, monkeypatch):
     from tunecast import processes
 

@@ -16,6 +16,7 @@ import tunecast
 from tunecast import processes
 from tunecast.commands import init
 from tunecast.config.load import load_config
+from tunecast.llamacpp import server
 
 
 def test_until_stops_there_and_runs_lists_the_trainings_by_what_differs(job, gguf):
@@ -48,6 +49,39 @@ def test_eval_answers_rows_with_and_without_answers_into_cells_that_stay_text(jo
     chats = [{"messages": [{"role": "user", "content": text}]} for text, _ in asked[:2]]
     for rows in ("plain.txt", chats):
         assert [row.answers["F16"] for row in tunecast.eval(job, rows).answers] == ["wait", "replace 日本"]
+
+
+def test_eval_goes_on_where_it_was_stopped(job, monkeypatch):
+    from tunecast.llamacpp.server import Server
+
+    def complete(self, *given, real=Server.complete, **named):
+        if len(asked) == 25 and stopping:
+            raise KeyboardInterrupt
+        asked.extend([] if named else [given[0]])
+        return real(self, *given, **named)
+
+    rows = [{"text": f"{text} ({at})"} for at, (text, _) in enumerate(tiny.ROWS[:20])]
+    tunecast.eval(job, rows[:1])
+    monkeypatch.setattr(Server, "complete", complete)
+    monkeypatch.setattr(server, "MOST_SLOTS", 1)
+    asked, stopping = [], True
+    with pytest.raises(KeyboardInterrupt):
+        tunecast.eval(job, rows)
+    stopping = False
+    assert all(row.answers["F16"] for row in tunecast.eval(job, rows).answers) and len(asked) == 2 * 19
+
+
+def test_eval_refuses_before_any_answer_what_it_could_not_finish(job, executed, monkeypatch):
+    from tunecast.data.rows import Walk
+
+    before, rows = (job.parent / "train.csv").read_bytes(), tiny.write_table(Path("asked.csv"), tiny.ROWS[:2])
+    monkeypatch.setattr(Walk, "rows", None)
+    for output, cause in (("train.csv", "the config reads as data"), ("asked.csv/out.csv", "cannot be written")):
+        with pytest.raises(tunecast.InputError, match=cause):
+            tunecast.eval(job, rows, output=output)
+    with pytest.raises(tunecast.InputError, match="over 100,000 rows"):
+        tunecast.eval(job, tiny.write_table(Path("many.csv"), tiny.ROWS[:1] * 100_001), output="new.csv")
+    assert (job.parent / "train.csv").read_bytes() == before and executed == [] and not Path("new.csv").exists()
 
 
 def test_a_first_plan_tells_what_the_training_takes_and_the_run_agrees(model, tmp_path, job):

@@ -7,10 +7,10 @@ import pytest
 from kit import programs, tiny
 
 import tunecast
-from tunecast.checks.metrics import calls_match
 from tunecast.commands import cache, restore
 from tunecast.config.load import load_config
 from tunecast.data.encode import Example
+from tunecast.evaluation.metrics import calls_match
 from tunecast.llamacpp import header as headers
 from tunecast.outcome import Answers
 from tunecast.report import page
@@ -21,7 +21,7 @@ from tunecast.store import files
 from tunecast.store.artifacts import Store
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_auto_gives_the_smallest_file_within_the_budget_judged_on_other_rows(job, executed):
     result = tunecast.run(job, ["export.quants=[auto]", "export.budget=0.01"])
     [file], within = result.files, [each for each in result.candidates if each.kl_interval[1] <= 0.01]
@@ -129,7 +129,7 @@ def test_chat_streams_answers_from_the_published_file(job):
         tunecast.chat(job, "Hello")
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_the_gate_compares_with_this_folders_release_though_another_project_has_its_name(job):
     tunecast.run(job)
     for seed in range(3):
@@ -139,7 +139,7 @@ def test_the_gate_compares_with_this_folders_release_though_another_project_has_
     assert "for release 2:" in next(check.detail for check in gated.checks if check.name == "gate")
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_a_release_is_restored_without_its_merged_folder_once_that_is_freed(job, gguf):
     tunecast.run(job, ["export.merged=true"])
     tunecast.run(job, ["export.metadata.custom.n=1"])

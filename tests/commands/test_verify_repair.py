@@ -58,7 +58,7 @@ def plain(once, smollm, tools):
     return once("plain", convert)
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_a_sound_file_from_the_plain_converter_passes(plain):
     assert tunecast.verify(plain / "plain.gguf").ok
     reply = programs.tunecast("verify", plain / "plain.gguf", "--against", plain)
@@ -69,7 +69,7 @@ QUICK = ("merges removed", "pre-tokenizer wrong")
 
 
 @pytest.mark.parametrize(
-    "fault", [pytest.param(each, marks=[pytest.mark.full] * (each not in QUICK)) for each in FAULTS]
+    "fault", [pytest.param(each, marks=[pytest.mark.promise] * (each not in QUICK)) for each in FAULTS]
 )
 def test_a_broken_file_fails_with_its_cause_and_passes_after_repair(plain, smollm, tmp_path, fault):
     changes, cause, seen_alone = FAULTS[fault]
@@ -84,7 +84,7 @@ def test_a_broken_file_fails_with_its_cause_and_passes_after_repair(plain, smoll
     assert ggufs.tensor_bytes(tmp_path / "mended.gguf") == ggufs.tensor_bytes(plain / "plain.gguf")
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_other_weights_fail_against_the_model(gguf, model):
     assert "probabilities" in [check.name for check in tunecast.verify(gguf, against=model).failures]
 

@@ -16,8 +16,8 @@ from tunecast.store.artifacts import Store
 TRAINING = {"data", "train", "reference"}
 
 
-def unjudged(executed):
-    """Whether a file is judged again depends on the last digits of its losses."""
+def unscored(executed):
+    """Whether a file is scored again depends on the last digits of its losses."""
     return [kind for kind in executed if kind != "judge"]
 
 
@@ -83,7 +83,7 @@ def test_export_does_not_pair_an_edited_template_with_the_old_adapter(job):
 
 def test_a_new_quant_runs_nothing_before_quantize(job, executed):
     result = tunecast.run(job, ["export.quants=[F16,q4_k_m]"])
-    assert unjudged(executed) == ["quantize", "stamp", "verify", "file-exam", "publish"]
+    assert unscored(executed) == ["quantize", "stamp", "verify", "file-exam", "publish"]
     assert 0 < result.files[0].kl < result.files[1].kl
     assert result.files[1].bits_per_weight > 5 and "blk.0.attn_q.weight" in result.files[1].fallbacks
 
@@ -91,7 +91,7 @@ def test_a_new_quant_runs_nothing_before_quantize(job, executed):
 def test_a_new_name_or_header_setting_runs_nothing_before_stamp(job, executed):
     overrides = ["name=other", "export.metadata.general.author=Ann {x}", "export.stop=[<|endoftext|>]"]
     header = headers.read(tunecast.run(job, overrides).files[0].path)
-    assert unjudged(executed) == ["stamp", "verify", "file-exam", "publish"]
+    assert unscored(executed) == ["stamp", "verify", "file-exam", "publish"]
     assert [header.get(key) for key in ("general.name", "general.author", "tokenizer.ggml.eom_token_id")] == [
         "other",
         "Ann {x}",
@@ -106,7 +106,7 @@ def test_another_serving_template_is_stamped_and_its_difference_is_told(job, exe
         "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
     )
     result = tunecast.run(job, ["export.chat_template=serving.jinja"])
-    assert unjudged(executed) == ["stamp", "verify", "file-exam", "publish"]
+    assert unscored(executed) == ["stamp", "verify", "file-exam", "publish"]
     assert any("does not build training's prompts" in warning for warning in result.warnings)
 
 
@@ -139,7 +139,7 @@ def test_after_a_failed_export_export_finishes_without_training(job, executed, m
     assert (job.parent / "out" / "tiny-F16.gguf").read_bytes() == before
     executed.clear()
     assert tunecast.export(job, ["merge.dtype=bf16"]).ok
-    assert unjudged(executed) == ["convert", "quantize", "stamp", "verify", "file-exam", "publish"]
+    assert unscored(executed) == ["convert", "quantize", "stamp", "verify", "file-exam", "publish"]
 
 
 def test_export_never_trains(job, executed):
@@ -148,7 +148,7 @@ def test_export_never_trains(job, executed):
     assert executed == []
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_editing_the_held_out_rows_does_not_train(job, executed):
     overrides = [f"data.eval={tiny.write_table(job.parent / 'test.csv', tiny.ROWS[:9])}", "train.max_steps=2"]
     result = tunecast.run(job, overrides, until="reference")
@@ -156,19 +156,17 @@ def test_editing_the_held_out_rows_does_not_train(job, executed):
     tiny.write_table(job.parent / "test.csv", tiny.ROWS[5:20])
     executed.clear()
     tunecast.run(job, overrides, until="reference")
-    assert executed == ["data", "preflight", "reference", "original", "judge", "exam", "judge"]
+    assert executed == ["data", "preflight", "reference", "original", "judge", "exam", "judge", "exam", "judge"]
 
 
 def test_fewer_samples_use_a_prefix_and_more_extend_the_reference(job, executed, monkeypatch):
-    from tunecast.checks.recording import Recorder
+    from tunecast.stages.reference import RecordReference
 
     assert tunecast.run(job, ["verify.samples=5"]).files[0].rows == 5
     assert "reference" not in executed
     tunecast.run(job, ["verify.samples=5", "verify.max_tokens=20"], until="reference")
-    scored, rows = [], Recorder._rows
-    monkeypatch.setattr(
-        Recorder, "_rows", lambda self, examples, *rest: scored.extend(examples) or rows(self, examples, *rest)
-    )
+    scored, rows = [], RecordReference._record
+    monkeypatch.setattr(RecordReference, "_record", lambda *given: scored.extend(given[2]) or rows(*given))
     assert (
         tunecast.run(job, ["verify.samples=8", "verify.max_tokens=20"], until="reference").models["trained"].rows == 8
     )

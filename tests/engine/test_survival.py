@@ -16,7 +16,7 @@ from tunecast.llamacpp import header as headers
 from tunecast.store import files, output
 
 
-@pytest.mark.full
+@pytest.mark.promise
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_a_checkpoint_and_leaves_no_process(job, tmp_path, store, number):
     process, mark = programs.start("run", job, "train.max_steps=99999", log=tmp_path / "log")
@@ -28,7 +28,7 @@ def test_a_signal_saves_a_checkpoint_and_leaves_no_process(job, tmp_path, store,
     assert "Stopped" in said and "Traceback" not in said and list(store.glob("checkpoints/*/*/seal.json"))
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_two_runs_at_once_share_their_work(job, tmp_path):
     arguments = "run", job, "train.max_steps=20", "--no-prefect", "--json"
     running = [
@@ -59,6 +59,22 @@ def test_a_full_disk_keeps_the_last_output_and_the_same_command_finishes(job, ex
         tunecast.run(job, ["name=b"])
     assert hashes(job.parent / "out") == before
     assert tunecast.run(job, ["name=b"]).ok and set(executed) - {"judge"} == {"stamp", "verify", "file-exam", "publish"}
+
+
+def test_a_job_does_not_replace_what_another_published_to_its_folder_while_it_ran(job, executed, monkeypatch):
+    from tunecast.stages.stamp import Stamp
+
+    def meanwhile(self, *rest, real=Stamp.run):
+        if self.serving.name == "slow":
+            assert programs.tunecast("run", job, "name=quick", "--no-prefect")["ok"]
+        return real(self, *rest)
+
+    monkeypatch.setattr(Stamp, "run", meanwhile)
+    with pytest.raises(tunecast.InputError, match="quick published to .* while slow was running"):
+        tunecast.run(job, ["name=slow"])
+    executed.clear()
+    assert tunecast.run(job, ["name=slow", "output=own"]).ok and executed == []
+    assert sorted(path.name for path in job.parent.glob("o*/*.gguf")) == ["quick-F16.gguf", "slow-F16.gguf"]
 
 
 def test_publishing_never_deletes_what_it_did_not_write(job):

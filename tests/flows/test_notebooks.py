@@ -79,7 +79,7 @@ def test_a_notebook_that_loses_its_runtime_in_training_and_in_export_trains_once
     assert len(trash) > 100 and sum(each.stat().st_size for each in trash) < adapter.stat().st_size / 2
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_the_rescue_notebook_repairs_a_file_and_exports_an_adapter(job, gguf, tmp_path):
     broken, out = ggufs.rewritten(gguf, tmp_path / "broken.gguf", {fields.MERGES: None}), tmp_path / "out"
     found, mended, exported = shown(

@@ -19,7 +19,7 @@ def ran(reply):
     return [stage["name"] for stage in reply["stages"] if stage["status"] == "ran"]
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_run_starts_a_server_and_leaves_no_process_and_with_nothing_to_do_starts_none(job, tmp_path):
     process, mark = programs.start("run", job, "export.quants=[Q8_0]", log=tmp_path / "log")
     assert process.wait() == 0, (tmp_path / "log").read_text()

@@ -74,7 +74,7 @@ def write(folder, kind):
         folder
     )
     small = json.dumps(miniature.shrunken(folder, False))
-    small = re.sub(rf'(vocab_size\w*": ){miniature.ROWS}', r"\g<1>512", small)
+    small = re.sub(rf'(vocab_size\w*": ){miniature.VOCAB_SIZE}', r"\g<1>512", small)
     (folder / "config.json").write_text(re.sub(r'("eos_token_id": )(\d+|\[[^]]*\])', r"\g<1>2", small))
     settings = json.loads((folder / "config.json").read_text())
     (model := miniature.with_random_weights(folder, False))(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)

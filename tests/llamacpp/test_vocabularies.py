@@ -98,7 +98,7 @@ def test_an_extended_sentencepiece_vocabulary_with_nul_and_added_tokens(tmp_path
     added = {"add_tokens": ["Zorblax"], "add_special_tokens": ["<|sep|>"]}
     result, serving = exported(tmp_path, tools, "llama-spm", ["\0", "a\0\0", "龘", "龘龘"], tokenizer=added)
     chat, header = Chat.load(tmp_path / "out" / "tokenizer"), headers.read(result.files[0].path)
-    assert header.embedding_rows == len(header.get(fields.TOKENS)) == 32006
+    assert header.vocab_size == len(header.get(fields.TOKENS)) == 32006
     assert header.get(fields.TYPES)[-2:] == [spm.USER_DEFINED, spm.CONTROL]
     expected = vocabularies.expected_ids("llama-spm") | {
         text: chat.encode(text) for text in ("b\0c", "龘龘龘", "a Zorblax<|sep|>b")

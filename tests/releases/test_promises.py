@@ -15,14 +15,14 @@ from tunecast.config.phases import Phase
 from tunecast.config.sections import TrainSettings
 from tunecast.data.shapes import Columns
 from tunecast.engine import stage
+from tunecast.llamacpp.server import Gguf
 from tunecast.llamacpp.toolchain import Converter, Runtime
-from tunecast.model.base import Base
+from tunecast.model.base import Base, Model
 from tunecast.sources.tables import DataFile
 from tunecast.stages.adapter import ImportAdapter
 from tunecast.stages.convert import Convert
 from tunecast.stages.data import PrepareData
 from tunecast.stages.fit import Fit
-from tunecast.stages.gate import ScoreForGate
 from tunecast.stages.imatrix import Imatrix
 from tunecast.stages.lora import ConvertLora
 from tunecast.stages.merge import Merge
@@ -36,7 +36,6 @@ from tunecast.stages.stamp import Serving, Stamp
 from tunecast.stages.tokenizer import ExportTokenizer
 from tunecast.stages.train import Train
 from tunecast.stages.verify import Standard, Verify
-from tunecast.stages.verify.diagnosis import VerifyMerged
 from tunecast.store.content import Content
 
 HERE = Path(__file__).parent
@@ -63,18 +62,24 @@ def one_of_each_kind():
         Architecture(a, True, ("q_proj",), ("lm_head",)),
         Vocabulary(a, b, 512, converter, runtime),
         Preflight(a, b, runtime, c, d, True),
-        Train(a, b, 512, c, TrainSettings().recipe(), checkpoints=None, **unkeyed),
+        Train(
+            samples=a,
+            base=b,
+            vocab_size=512,
+            new_tokens=c,
+            settings=TrainSettings().recipe(),
+            checkpoints=None,
+            **unkeyed,
+        ),
         ImportAdapter(a, b),
-        RecordReference(a, base, 512, c, d, (2,), 20, 128, 20.0, e),
-        Merge(a, base, c, d, 512, e, "auto"),
+        RecordReference(Model(base, 512, a), c, d, (2,), 20, 128, 20.0, e),
+        Merge(Model(base, 512, a), c, d, e, "auto"),
         Convert(a, b, "F16", converter),
         Imatrix(a, b, runtime),
         Quantize(a, "F16", "Q4_K_M", b, runtime),
         Stamp(a, "Q4_K_M", b, Serving("name", "Be brief.", "{{ x }}", (2,), ("<|x|>",), (("custom.a", "b"),))),
-        Verify(a, "Q4_K_M", standard, runtime, d, True, True, e),
-        VerifyMerged(a, 512, standard, True),
+        Verify(Gguf(a, runtime, e), "Q4_K_M", standard, d, True, True),
         ConvertLora(a, b, c, 512, converter),
-        ScoreForGate(a, b, 20, 128, "polite", c, runtime),
         Bundle((Entry("a.gguf", a, "Q4_K_M"),), "Be brief.", "org/model", {"base": "nf4"}, 4096, 60, "#f", None),
     ]
 
@@ -96,9 +101,7 @@ def test_every_kind_of_stage_keeps_its_cache_key(monkeypatch):
         "quantize/8f54c81300c484d65018a96da43b5640",
         "stamp/5447f5fc730d15e9c021f54e2e4c6bb6",
         "verify/7433933191a21317f0d0106fae6038de",
-        "verify-merged/944c34fad1d848b93ea35aefc10824ca",
         "lora/cb6f91b829d73d39ad57b5f76bfe4460",
-        "gate/7c6951dd2d66c15abbc42a0099787d9b",
         "publish/a4a513f87157f3f8116a2c3e65a09811",
     ]
 
@@ -108,8 +111,10 @@ def test_a_phase_and_a_fit_keep_their_cache_keys():
     unkeyed = dict.fromkeys(("micro_batch", "machine", "name", "tokenizer", "held_out", "checkpoints"))
     found = []
     for phase in (Phase(method="dpo", data="a"), Phase(method="grpo", data="a", reward="chrf")):
-        aims = phase.over(TrainSettings()).recipe(), Objective.of(phase, [2])
-        found.append(TrainPhase(a, Base(b, "nf4"), 512, c, d, *aims, **unkeyed).id)
+        aims = {"settings": phase.over(TrainSettings()).recipe(), "objective": Objective.of(phase, [2])}
+        found.append(
+            TrainPhase(samples=a, base=Base(b, "nf4"), vocab_size=512, start=c, new_tokens=d, **aims, **unkeyed).id
+        )
     assert [*found, Fit(a, "Q2_K", b, c, d, False, "cpu", Path()).id] == [
         "phase/5b9995a587d116fe61d37562322aec6a",
         "phase/b1ad1975993663b5912b9d8f90f28786",
@@ -147,7 +152,7 @@ def test_a_store_of_format_1_gives_its_files_and_makes_none_of_them_again(stored
     tunecast.run(stored, ["export.quants=[Q4_0]", "export.imatrix=true", "export.lora=true", "gate.max_drop=1"])
     assert len(before) == 2 and {path.name: path.read_bytes() for path in out.glob("*.gguf")} == before
     tunecast.export({"adapter": str(out / "adapter"), "model": str(stored.parent / "base")}, until="reference")
-    # Judging the LoRA file takes its untuned base, which is scratch.
+    # Checking the LoRA file takes its untuned base, which is scratch.
     assert [kind for kind in executed if kind in {each.kind for each in one_of_each_kind()}] == [
         "merge", "convert", "publish", "adapter",
     ]  # fmt: skip
@@ -180,8 +185,21 @@ def test_a_job_of_ac9081c_gives_its_files_without_training_or_fitting(later, exe
     assert not made_once & set(executed)
 
 
+def test_a_phase_of_ac9081c_is_tied_to_the_code_of_its_reward_from_then_on(later):
+    def status():
+        return [each.status for each in tunecast.plan(job, ["name=phases"]).stages if each.name == "phase"][-1]
+
+    job, script = later / "phases" / "tiny.yaml", later / "phases" / "score.py"
+    assert status() == "cached" and tunecast.run(job, ["name=phases"], until="phase").stages[-1].status == "cached"
+    script.write_text(f"# Shorter is better.\n{script.read_text()}")
+    assert status() == "cached"
+    script.with_name("length.py").write_text("def penalty(text):\n    return -len(text)\n")
+    assert status() == "pending"
+
+
 def test_the_store_of_ac9081c_is_listed_checked_and_cleaned(later):
     trainings = {each["id"] for each in tunecast.runs()}
     assert sorted(each.partition("/")[0] for each in trainings) == ["phase", "phase", "train", "train", "train"]
+    assert all(each["rows"] for each in tunecast.runs() if each["name"] != "phases")
     assert programs.tunecast("cache", "check")["ok"] and programs.tunecast("cache", "gc")["ok"]
     assert trainings <= {each["id"] for each in programs.tunecast("cache", "ls")["artifacts"]}

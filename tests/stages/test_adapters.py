@@ -11,8 +11,9 @@ from kit import ggufs, makers, tiny
 from safetensors.torch import load_file, save_file
 
 import tunecast
-from tunecast.model import config_files, hardware, loading, scoring
-from tunecast.model.base import Base
+from tunecast.model import config_files, inference, loading
+from tunecast.model.base import Base, Model
+from tunecast.model.hardware import Device
 from tunecast.stages.adapter import ImportAdapter
 from tunecast.stages.merge import merging
 from tunecast.store.artifacts import Store
@@ -121,7 +122,7 @@ def imported(base, adapter, out):
 
 def assert_merge_and_reference_give(wanted, base, adapter, folder):
     kept = imported(base, adapter, folder / "kept")
-    reference = loading.with_adapter(loading.load(Base(Content("", base), "16bit"), 512, "cpu", torch.float32), kept)
+    reference = loading.with_adapter(loading.load(Base(Content("", base), "16bit"), 512, Device()), kept)
     for model in (merged_by_us(base, kept, folder / "merged"), reference):
         torch.testing.assert_close(model(IDS).logits, wanted, atol=2e-4, rtol=0)
 
@@ -173,7 +174,7 @@ def test_an_mlx_adapter_gives_mlxs_model(model, tmp_path):
 @torch.no_grad()
 def test_lora_on_fused_experts_merges_into_the_files_that_their_makers_publish(tmp_path, release):
     base = makers.write(tmp_path / "base", release)
-    plain = loading.load(Base(Content("", base), "16bit"), 512, "cpu", torch.float32)
+    plain = loading.load(Base(Content("", base), "16bit"), 512, Device())
     before, stacks = plain(IDS).logits, ["experts.gate_up_proj", "experts.down_proj"]
     theirs = trained_elsewhere(base, tmp_path / "adapter", plain, target_modules=[], target_parameters=stacks)
     assert (theirs(IDS).logits - before).abs().max() > 0.01
@@ -259,11 +260,11 @@ def test_reading_layer_by_layer_gives_the_whole_models_scores(tmp_path, family):
     base = Base(Content("", tiny.write_model(tmp_path / "base", family)), "nf4")
     trained_elsewhere(base.weights.path, tmp_path / "adapter")
     rows = [Tokens.of([5, 6, 7], [8, 9]), Tokens.of([5, 6], [300, 2, 4])]
-    whole, by_layer = loading.load(base, 512, "cpu", torch.float32), loading.load_by_layer(base, 512)
+    whole, by_layer = loading.load(base, 512, Device()), loading.load_by_layer(base, 512)
     for each in (whole, by_layer):
         loading.with_adapter(each, tmp_path / "adapter")
     torch.testing.assert_close(
-        *(list(scoring.log_probabilities(each, rows)) for each in (by_layer, whole)), atol=1e-4, rtol=0
+        *(list(inference.log_probabilities(each, rows)) for each in (by_layer, whole)), atol=1e-4, rtol=0
     )
     assert all(
         value.untyped_storage().nbytes() == 4
@@ -273,17 +274,19 @@ def test_reading_layer_by_layer_gives_the_whole_models_scores(tmp_path, family):
 
 
 def test_a_reference_that_overflows_in_fp16_is_taken_again_in_float32(tmp_path, monkeypatch):
-    from tunecast.checks import recording
     from tunecast.data.encode import Example
+    from tunecast.evaluation import in_torch
+    from tunecast.evaluation.answers import Query
+    from tunecast.evaluation.evaluate import evaluate
 
     model = tiny.build()
     model.model.layers[0].mlp.down_proj.weight.data *= 1e7
     model.save_pretrained(tmp_path / "base")
 
     def record(*ways):
-        monkeypatch.setattr(recording, "_ways", lambda *_: [("cpu", precision) for precision in ways])
-        recorder = recording.Recorder(Base(Content("", tmp_path / "base"), "16bit"), None, 512, "cpu", [2], 8)
-        return recorder.record([Example(prompt="", prompt_ids=[5, 6], answer_ids=[7, 2])], [], [], 60)
+        monkeypatch.setattr(in_torch, "devices_to_try", lambda *_: [Device("cpu", precision) for precision in ways])
+        backend = in_torch.TorchBackend(Model(Base(Content("", tmp_path / "base"), "16bit"), 512), "cpu", [2])
+        return evaluate(backend, [Query(Example(prompt="", prompt_ids=[5, 6]), [7, 2], 8, 8, listed=20)])
 
     with pytest.raises(tunecast.StageError, match="gives NaN"):
         record("fp16")
@@ -291,10 +294,10 @@ def test_a_reference_that_overflows_in_fp16_is_taken_again_in_float32(tmp_path, 
 
 
 def test_a_model_larger_than_memory_is_checked_within_its_time_budget(job, monkeypatch):
-    monkeypatch.setattr(hardware, "free_memory", lambda device: 1000)
+    monkeypatch.setattr(Device, "free_memory", lambda device: 1000)
     tiny.write_table(job.parent / "train.csv")
     monkeypatch.setattr(
-        scoring, "batches", lambda lengths, tokens, real=scoring.batches: real(lengths, min(tokens, 100))
+        inference, "batches", lambda lengths, tokens, real=inference.batches: real(lengths, min(tokens, 100))
     )
     result = tunecast.run(job, ["verify.reference_minutes=1e-9"])
     assert 0 < result.files[0].rows < 10 and result.files[0].kl < 0.001

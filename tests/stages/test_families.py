@@ -13,8 +13,9 @@ from tunecast.config.sections import Recipe
 from tunecast.data.packed import Tokens
 from tunecast.llamacpp import converter
 from tunecast.llamacpp import header as headers
-from tunecast.model import config_files, loading, lora, padded, scoring, weights
+from tunecast.model import config_files, inference, loading, lora, padded, weights
 from tunecast.model.base import Base
+from tunecast.model.hardware import Device
 from tunecast.model.weights import Checkpoint
 from tunecast.stages.convert import Convert
 from tunecast.stages.merge import merging
@@ -25,7 +26,7 @@ FLOATS, MXFP4 = (0, 1, 30), 39
 
 
 def scores(model, rows=ROWS):
-    return torch.cat(list(scoring.log_probabilities(model, rows)))
+    return torch.cat(list(inference.log_probabilities(model, rows)))
 
 
 def merged(base, out, rows=512, adapter=None):
@@ -41,7 +42,7 @@ def merged(base, out, rows=512, adapter=None):
 @torch.no_grad()
 def test_a_release_reads_as_the_model_that_was_saved_whole_and_by_layer(tmp_path, name):
     base = Base(Content("", makers.write(tmp_path, name)), "16bit")
-    whole = loading.load(base, 512, "cpu", torch.float32).eval()
+    whole = loading.load(base, 512, Device()).eval()
     torch.testing.assert_close(scores(loading.load_by_layer(base, 512)), scores(whole), atol=1e-4, rtol=0)
     torch.testing.assert_close(padded.own_logits(whole, ROWS).log_softmax(-1), scores(whole), atol=1e-4, rtol=0)
     saved = {key.replace("language_model.", ""): each for key, each in makers.build(name).state_dict().items()}
@@ -55,7 +56,7 @@ def test_a_release_reads_as_the_model_that_was_saved_whole_and_by_layer(tmp_path
 @torch.no_grad()
 def test_tuning_on_text_leaves_the_towers_as_they_were_and_grows_every_token_table(tmp_path, monkeypatch, name):
     base = Base(Content("", makers.write(tmp_path / "base", name)), "nf4")
-    tuned = lora.attach(loading.load(base, 514, "cpu", torch.float32), Recipe(rank=4), {513: [5]}, []).eval()
+    tuned = lora.attach(loading.load(base, 514, Device()), Recipe(rank=4), {513: [5]}, []).eval()
     for key, parameter in tuned.named_parameters():
         assert not (parameter.requires_grad and any(part in key for part in ("vis", "audio", "multi_modal")))
         parameter += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
@@ -139,9 +140,7 @@ def test_a_4_bit_copy_of_gemma_3_may_name_its_skipped_layers_the_old_way(tmp_pat
     config = (folder / "config.json").read_text().replace("model.language_model.", "language_model.model.")
     (folder / "config.json").write_text(config.replace('"model.', '"'))
     base = Base(Content("", folder), "nf4")
-    whole, plain = (
-        loading.load(each, 512, "cpu", torch.float32) for each in (base, Base(Content("", source), "16bit"))
-    )
+    whole, plain = (loading.load(each, 512, Device()) for each in (base, Base(Content("", source), "16bit")))
     ours, theirs = (each.model.language_model.layers for each in (whole, plain))
     assert [torch.equal(ours[at].mlp.up_proj.weight, theirs[at].mlp.up_proj.weight) for at in (0, 1)] == [False, True]
     torch.testing.assert_close(scores(loading.load_by_layer(base, 512)), scores(whole.eval()), atol=1e-4, rtol=0)

@@ -1,6 +1,7 @@
 """Fitting: the blocks that it writes, the file that it gives, and when it is done."""
 
 import shutil
+from unittest import mock
 
 import gguf
 import numpy
@@ -12,8 +13,9 @@ from kit import makers, programs, tiny
 
 import tunecast
 from tunecast.llamacpp import header as headers
+from tunecast.model.hardware import Device
 from tunecast.stages import fit
-from tunecast.stages.fit import fitting, lesson, student
+from tunecast.stages.fit import calibration, fitting, student
 from tunecast.stages.fit.blocks import FORMS, RUN, Blocks
 from tunecast.stages.fit.feedback import Feedback
 
@@ -57,12 +59,12 @@ def test_error_feedback_lowers_the_error_on_unseen_inputs():
 
 
 @pytest.fixture
-def short_lesson(monkeypatch):
-    monkeypatch.setattr(lesson, "STEPS", 12)
+def few_steps(monkeypatch):
+    monkeypatch.setattr(calibration, "STEPS", 12)
 
 
 @pytest.fixture
-def fitted(once, tmp_path, short_lesson):
+def fitted(once, tmp_path, few_steps):
     """The config of a copy of a run whose Q2_K was fitted."""
 
     def run(folder):
@@ -97,7 +99,7 @@ def test_a_fit_gives_a_nearer_file_of_the_same_size_and_survives_gc(fitted, exec
     assert published(fitted) == before and "fitted" in executed and not {"fit", "lesson"} & set(executed)
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_a_stopped_fit_resumes_to_the_same_bytes_and_predicts_what_llama_cpp_gives(fitted, monkeypatch):
     before, real, calls = published(fitted), fitting.Fitting._divergences, []
 
@@ -112,28 +114,38 @@ def test_a_stopped_fit_resumes_to_the_same_bytes_and_predicts_what_llama_cpp_giv
     shutil.rmtree(fitted.parent / "store" / "artifacts" / "fit")
     with pytest.raises(KeyboardInterrupt):
         tunecast.export(fitted)
-    monkeypatch.setattr(fitting.hardware, "free_memory", lambda device: 0)
+    monkeypatch.setattr(Device, "free_memory", lambda device: 0)
     [file] = tunecast.export(fitted).files
-    assert published(fitted) == before and len(calls) == len(calls[0].lesson.steps) + 1
+    assert published(fitted) == before and len(calls) == len(calls[0].batches.steps) + 1
 
     last, stored = calls[-1], student.Mapped(file.path)
     for matrix in last.student.matrices:
         for part in (each for each in matrix.parts if each.tensor in matrix.scaled):
             meant = matrix.scaled[part.tensor].weight().detach()
             torch.testing.assert_close(stored.values(part.tensor, part.rows), meant, atol=1e-3, rtol=2e-3)
-    with torch.no_grad(), fitting.flat.attention_by_row(last.model):
-        imitated = sum(float(real(last, *step)[0]) for step in last.lesson.steps) / len(last.lesson.steps)
+    with torch.no_grad(), fitting.packing.attention_by_row(last.model):
+        imitated = sum(float(real(last, *step)[0]) for step in last.batches.steps) / len(last.batches.steps)
     assert file.kl / 3 < imitated < file.kl * 3
 
 
-def test_the_trial_reads_the_same_each_time_so_that_a_near_fit_is_not_kept_by_chance(fitted, monkeypatch):
-    trials, wins = [], fit.wins
-    monkeypatch.setattr(fit, "wins", lambda *readings: trials.append(readings) or wins(*readings))
+def test_validation_reads_the_same_each_time_so_that_a_near_fit_is_not_kept_by_chance(fitted, monkeypatch):
+    validations, wins = [], fit.wins
+    monkeypatch.setattr(fit, "wins", lambda *scores: validations.append(scores) or wins(*scores))
     tunecast.export(fitted)
     shutil.rmtree(fitted.parent / "store" / "artifacts" / "verify")
     tunecast.export(fitted)
-    stored, again = trials
+    stored, again = validations
     assert stored == again
+
+
+def test_a_fit_that_is_stopped_after_it_wrote_its_gains_does_not_apply_them_twice(fitted, monkeypatch):
+    before = published(fitted)
+    shutil.rmtree(fitted.parent / "store" / "artifacts" / "fit")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fit.patch, "write", mock.Mock(side_effect=KeyboardInterrupt))
+        tunecast.export(fitted)
+    tunecast.export(fitted)
+    assert published(fitted) == before
 
 
 def test_a_fit_that_harms_is_not_kept(fitted, monkeypatch):
@@ -161,7 +173,7 @@ def test_auto_chooses_among_fitted_files(fitted):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["gpt2", "phi3", "gemma3_text", "mixtral", "Qwen3.5", "LFM2"])
-def test_each_layout_of_tensors_is_found_and_fitted(tmp_path, short_lesson, name):
+def test_each_layout_of_tensors_is_found_and_fitted(tmp_path, few_steps, name):
     base = tmp_path / "base"
     makers.write(base, name) if name in makers.RELEASES else tiny.write_model(base, name)
     train, export = {"max_steps": 5, "eval_steps": 0}, {"quants": ["Q4_0"], "fit": True}

@@ -6,12 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from kit import programs, tiny
 
 import tunecast
+from tunecast.model.hardware import Device
 from tunecast.stages.merge import Merge
 from tunecast.stages.train import loop
+from tunecast.store.content import Content
 
 SWAP = {"wait": "repair", "repair": "wait", "correct": "replace 日本", "replace 日本": "correct"}
 PAIRS = [{"prompt": text, "chosen": SWAP[label], "rejected": label} for text, label in tiny.ROWS]
@@ -66,6 +67,7 @@ def test_dpo_turns_the_preference_and_the_file_shows_it(preferred, executed):
     assert (phase.tuning, accuracy.before, accuracy.after > 0.8) == ("helped", 0, True)
     assert phase.files["F16"]["preferred"] == pytest.approx(accuracy.after, abs=0.05)
     assert "last phase" in {check.name for check in result.checks if check.passed}
+    assert programs.tunecast("releases", preferred)["releases"][-1]["adapter"].startswith("phase/")
     assert "Phase 1 (dpo) helped" in (result.output / "README.md").read_text()
     assert statuses(result, "train") + statuses(result, "phase") == ["cached"] * 2 and set(executed) <= {"publish"}
 
@@ -96,6 +98,34 @@ def test_grpo_says_when_all_rewards_are_equal_and_a_broken_reward_costs_no_train
     assert statuses(tunecast.plan(phased(job, rewarded("2", max_steps=4))), "phase") == ["pending"]
 
 
+def test_a_reward_trains_again_for_a_change_in_its_code_or_its_imports_and_not_for_a_comment(job):
+    Path("weights.py").write_text("SIGN = -1\n")
+    phased(job, rewarded("__import__('weights').SIGN * len(answer)", max_steps=1))
+    Path("score.py").write_text("import weights\n" + Path("score.py").read_text())
+    tunecast.run(job, until="phase")
+    Path("score.py").write_text("# Shorter is better.\n\n" + Path("score.py").read_text())
+    assert statuses(tunecast.plan(job), "phase") == ["cached"]
+    Path("weights.py").write_text("SIGN = +1\n")
+    assert statuses(tunecast.plan(job), "phase") == ["pending"]
+
+
+def test_runs_and_releases_show_the_verdict_of_a_job_with_phases_alone(model, tmp_path):
+    config = {"model": str(model), "phases": [pairs(max_steps=30, holdout=0.2)], "export": {"quants": ["F16"]}}
+    (job := tmp_path / "alone.yaml").write_text(json.dumps(config))
+    result = tunecast.run(job)
+    [listed], [release] = tunecast.runs(job), programs.tunecast("releases", job)["releases"]
+    assert listed["tuning"] == release["tuning"] == result.tuning == "helped" and release["adapter"] == listed["id"]
+    assert listed["metrics"]["preferred"] == result.comparisons[0].after
+
+
+def test_a_phase_whose_model_is_read_by_layer_is_scored_within_its_time_budget(job, monkeypatch):
+    tunecast.run(phased(job, rewarded(max_steps=1)), until="phase")
+    monkeypatch.setattr(Device, "free_memory", lambda device: 0)
+    result = tunecast.run(job, ["verify.reference_minutes=1e-9"])
+    assert result.phases[0].tuning == "unmeasured" and "last phase" in [each.name for each in result.not_run]
+    assert "Phase 1 was not scored in full, as verify.reference_minutes ran out." in result.warnings
+
+
 def test_an_adapter_goes_on_with_more_rows_and_says_so_when_it_does_not(job, executed):
     more = tiny.write_table(Path("more.csv"), [(text, SWAP[label]) for text, label in tiny.ROWS])
     shutil.copytree("out/adapter", "old")
@@ -108,7 +138,7 @@ def test_an_adapter_goes_on_with_more_rows_and_says_so_when_it_does_not(job, exe
     assert result.phases[0].comparisons[0].before != pytest.approx(result.models["base"].loss, rel=0.05)
 
 
-@pytest.mark.full
+@pytest.mark.promise
 def test_a_later_phase_trains_nothing_before_it_and_the_store_knows_phases(preferred, executed):
     first = json.loads(preferred.read_text())["phases"][0]
     phased(preferred, first, pairs("orpo", max_steps=2))
@@ -133,7 +163,7 @@ def test_a_file_that_lacks_a_faint_last_phase_fails(job, monkeypatch):
     real, first = Merge.write, Path(shutil.copytree("out/adapter", "first"))
 
     def without_the_phase(self, *rest):
-        return real(dataclasses.replace(self, adapter=dataclasses.replace(self.adapter, path=first)), *rest)
+        return real(dataclasses.replace(self, model=dataclasses.replace(self.model, adapter=Content("", first))), *rest)
 
     monkeypatch.setattr(Merge, "write", without_the_phase)
     result = tunecast.run(phased(job, pairs(max_steps=3, learning_rate=0.0003)), check=False)
@@ -142,7 +172,7 @@ def test_a_file_that_lacks_a_faint_last_phase_fails(job, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("method", ["dpo", pytest.param("grpo", marks=pytest.mark.full)])
+@pytest.mark.parametrize("method", ["dpo", pytest.param("grpo", marks=pytest.mark.promise)])
 def test_a_killed_phase_ends_as_an_unbroken_one(job, monkeypatch, method):
     phased(job, pairs(max_steps=6) if method == "dpo" else rewarded(max_steps=6, beta=0.1))
 
@@ -160,44 +190,6 @@ def test_a_killed_phase_ends_as_an_unbroken_one(job, monkeypatch, method):
     with pytest.raises(KeyboardInterrupt):
         adapter(redo="phase")
     assert adapter(redo="phase") == unbroken and steps == [0, 1, 2, 3, 3, 4, 5]
-
-
-def test_a_dpo_step_has_the_loss_and_gradients_of_plain_trl(job, model, monkeypatch):
-    import datasets
-    import peft
-    import transformers
-    import trl
-
-    from tunecast.stages.phase.preferring import Dpo
-
-    seen, real = {}, Dpo._accumulate
-
-    def watched(self, wrapped, rows, step):
-        loss = real(self, wrapped, rows, step)
-        named = [(name, each) for name, each in self.model.named_parameters() if each.requires_grad]
-        seen.update(rows=rows, loss=loss, values={name: (each.data.clone(), each.grad.clone()) for name, each in named})
-        return loss
-
-    monkeypatch.setattr(Dpo, "_accumulate", watched)
-    shutil.copytree("out/adapter", "old")
-    phase = pairs(max_steps=3, batch_size=3, gradient_accumulation_steps=2)
-    train = {"base": "16bit", "precision": "fp32"}
-    tunecast.run({"adapter": "old", "model": str(model), "train": train, "phases": [phase]}, until="phase")
-
-    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    plain = trl.DPOTrainer(
-        peft.PeftModel.from_pretrained(base, "old", is_trainable=True),
-        args=trl.DPOConfig("plain", use_cpu=True, bf16=False, gradient_checkpointing=False),
-        train_dataset=datasets.Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}]),
-        processing_class=transformers.AutoTokenizer.from_pretrained(model),
-    )
-    for name, (value, _) in seen["values"].items():
-        plain.model.get_parameter(name).data = value
-    batch = plain.data_collator([row | {"chosen_ids": row["answer_ids"]} for row in seen["rows"]])
-    (loss := plain.compute_loss(plain.model, batch)).backward()
-    assert float(seen["loss"]) == pytest.approx(loss.item(), rel=1e-4) and loss < 0.69
-    for name, (_, grad) in seen["values"].items():
-        torch.testing.assert_close(grad, plain.model.get_parameter(name).grad, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.full

@@ -66,7 +66,7 @@ def test_a_converters_bare_assertion_comes_with_its_line(tools, tmp_path):
         converter.convert(tools.converter, base, headers.Header({}, []), tmp_path / "out.gguf", "f16", tmp_path / "log")
 
 
-def test_the_trial_needs_no_weights_and_serves_every_size_of_a_model(job, model, executed):
+def test_the_miniature_needs_no_weights_and_serves_every_size_of_a_model(job, model, executed):
     larger = shutil.copytree(model, job.parent / "larger")
     (larger / "config.json").write_text(
         json.dumps(json.loads((model / "config.json").read_text()) | {"num_hidden_layers": 9})

@@ -20,10 +20,11 @@ from tunecast import processes
 from tunecast.config.sections import Machine, Recipe
 from tunecast.data import packed as packed_rows
 from tunecast.data.packed import Tokens
-from tunecast.model import attention, flat, hardware, loading, lora, nf4
-from tunecast.model.base import Base
+from tunecast.model import attention, loading, lora, nf4, packing
+from tunecast.model.base import Base, Model
 from tunecast.model.families import FAMILIES
-from tunecast.stages.train import crowding, fused, loop, loss
+from tunecast.model.hardware import Device
+from tunecast.stages.train import cpu_contention, fused, loop, loss
 from tunecast.stages.train.job import Job
 from tunecast.stages.train.watcher import Watcher
 from tunecast.store import files
@@ -71,8 +72,8 @@ def assert_fast_equals_plain(model, batch, tolerance=1e-4):
     for checkpointing in (False, True):
         if checkpointing:
             inner.gradient_checkpointing_enable({"use_reentrant": False})
-        with flat.attention_by_row(inner):
-            found.append(gradients(model, lambda: loss.flat_loss(inner, batch, share=True)))
+        with packing.attention_by_row(inner):
+            found.append(gradients(model, lambda: loss.packed_loss(inner, batch, share=True)))
     for value, grads in found:
         assert value.item() == pytest.approx(plain[0].item(), rel=tolerance)
         assert (
@@ -84,7 +85,7 @@ def assert_fast_equals_plain(model, batch, tolerance=1e-4):
 def test_the_fast_path_has_the_plain_paths_loss_and_gradients(family, monkeypatch):
     monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 1)
     model = adapted(makers.build_type(family))
-    assert flat.supports(model.get_base_model())
+    assert packing.supports(model.get_base_model())
     long = (100,) if FAMILIES[family].mixer else (300, 700)
     assert_fast_equals_plain(model, [*rows((9, 12, 12, 40, *long)), *rows((30,))])
 
@@ -96,8 +97,8 @@ def test_any_other_family_gets_the_chunked_head_and_little_padding(family):
     assert_fast_equals_plain(model, batch)
     inner.get_output_embeddings().register_forward_hook(lambda *_: heads.append(1))
     inner.get_input_embeddings().register_forward_pre_hook(lambda _, given: bodies.append(given[0].shape))
-    loss.flat_loss(inner, batch, share=True)
-    assert not flat.supports(inner) and heads == [] and bodies == [(2, 59), (2, 11)]
+    loss.packed_loss(inner, batch, share=True)
+    assert not packing.supports(inner) and heads == [] and bodies == [(2, 59), (2, 11)]
 
 
 def test_a_model_that_reshapes_its_logits_is_scored_by_its_own_forward():
@@ -112,7 +113,7 @@ def test_a_model_that_reshapes_its_logits_is_scored_by_its_own_forward():
     plain, batch = loss.padded_loss(model, rows((9, 12))), rows((9, 12))
     model.__class__ = Shifted
     model.config.model_type = "shifted"
-    assert loss.flat_loss(model, batch, share=True) == loss.padded_loss(model, batch) != plain
+    assert loss.packed_loss(model, batch, share=True) == loss.padded_loss(model, batch) != plain
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_the_fast_path_is_exact_for_each_kind_of_adapter(recipe):
 
 
 def test_packed_nf4_layers_are_fused_with_bitsandbytes_own_loss_and_gradients(model):
-    packed = adapted(loading.load(Base(Content("", model), "nf4", True), 512, "cpu", torch.float32, packed=True))
+    packed = adapted(loading.load(Base(Content("", model), "nf4", True), 512, Device(), packed=True))
     assert_fast_equals_plain(packed, rows(), tolerance=1e-3)
     mlp = packed.get_base_model().model.layers[0].mlp
     assert "forward" in vars(mlp) and isinstance(mlp.up_proj.base_layer, bitsandbytes.nn.Linear4bit)
@@ -138,16 +139,20 @@ def test_packed_nf4_layers_are_fused_with_bitsandbytes_own_loss_and_gradients(mo
 @pytest.mark.parametrize("lengths", [(9, 12, 40), (9, 200)])
 def test_in_bf16_the_fast_path_is_as_near_to_float32_as_the_plain_path(model, lengths):
     def measure(dtype, fast):
-        tuned = adapted(loading.load(Base(Content("", model), "nf4"), 512, "cpu", dtype))
+        tuned = adapted(
+            loading.load(
+                Base(Content("", model), "nf4"), 512, Device("cpu", "bf16" if dtype == torch.bfloat16 else "fp32")
+            )
+        )
         inner, batch = tuned.get_base_model(), rows(lengths)
         if fast:
             fused.fuse(tuned)
 
         @torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16)
         def compute():
-            return loss.flat_loss(inner, batch, share=True) if fast else hugging_face_loss(tuned, batch)
+            return loss.packed_loss(inner, batch, share=True) if fast else hugging_face_loss(tuned, batch)
 
-        with flat.attention_by_row(inner) if fast else contextlib.nullcontext():
+        with packing.attention_by_row(inner) if fast else contextlib.nullcontext():
             return torch.cat([grad.flatten() for grad in gradients(tuned, compute)[1].values()])
 
     exact = measure(torch.float32, False)
@@ -167,19 +172,19 @@ def test_attention_by_blocks_has_the_values_and_gradients_of_torchs(rows, heads,
 
 
 def test_a_sharded_layer_is_called_once_however_a_process_would_group_its_rows(monkeypatch):
-    monkeypatch.setattr(flat, "supports", lambda model: False)
+    monkeypatch.setattr(packing, "supports", lambda model: False)
     inner, batch, calls = adapted(tiny.build()).get_base_model(), rows((9, 701)), []
     inner.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
-    grouped = loss.flat_loss(inner, batch, share=True)
+    grouped = loss.packed_loss(inner, batch, share=True)
     assert len(calls) > 1
     calls.clear()
-    (whole := loss.flat_loss(inner, batch, share=True, sharded=True)).backward()
+    (whole := loss.packed_loss(inner, batch, share=True, sharded=True)).backward()
     assert calls == [1] and whole.item() == pytest.approx(grouped.item(), rel=1e-5)
 
 
 def test_the_shared_opening_and_no_padding_are_computed():
-    assert flat.flatten(rows((9, 12, 40)), "cpu").ids.shape[1] == 6 + 2 + 5 + 33
-    assert flat.flatten([*rows((9, 12, 40)), rows((9,))[0]], "cpu").ids.shape[1] == 6 + 2 + 5 + 33
+    assert packing.pack(rows((9, 12, 40)), "cpu").ids.shape[1] == 6 + 2 + 5 + 33
+    assert packing.pack([*rows((9, 12, 40)), rows((9,))[0]], "cpu").ids.shape[1] == 6 + 2 + 5 + 33
 
 
 @pytest.mark.parametrize(
@@ -202,7 +207,7 @@ def test_nf4_rounding_equals_bitsandbytes_bit_for_bit(shape, dtype, double_quant
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_expanded_nf4_trains_as_the_packed_layers_of_a_gpu_do_and_evaluating_changes_nothing(tmp_path, family):
     base, batch = Base(Content("", tiny.write_model(tmp_path, family)), "nf4"), rows((9, 20))
-    packed, expanded = (adapted(loading.load(base, 512, "cpu", torch.float32, packed=way)) for way in (True, False))
+    packed, expanded = (adapted(loading.load(base, 512, Device(), packed=way)) for way in (True, False))
     assert any(isinstance(module, bitsandbytes.nn.Linear4bit) for module in packed.modules())
     expanded.load_state_dict(
         {name: value for name, value in packed.named_parameters() if value.requires_grad}, strict=False
@@ -222,8 +227,9 @@ def test_expanded_nf4_trains_as_the_packed_layers_of_a_gpu_do_and_evaluating_cha
 )
 def test_precision_follows_compute_capability(monkeypatch, capability, family, chosen):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
-    assert hardware.choose_precision("auto", "cuda", family) == chosen
+    assert Device.choose(model_type=family) == Device("cuda", chosen)
 
 
 @pytest.fixture
@@ -240,8 +246,7 @@ def train(model, tmp_path):
         machine = Machine(**{"checkpoint_minutes": 0, "device": "cpu"} | (machine or {}))
         job = Job(
             "tiny",
-            Base(Content("", model), "nf4"),
-            512,
+            Model(Base(Content("", model), "nf4"), 512),
             samples,
             rows((9, 12)),
             {},
@@ -279,8 +284,8 @@ def test_threads_stop_spinning_only_while_cores_are_shared_and_the_adapter_is_th
             taken.append(taken[-1] + 1e6 * (crowded and state.global_step == 1))
 
     ours, taken, made = psutil.Process(), [0], []
-    monkeypatch.setattr(crowding, "SECONDS", 0)
-    monkeypatch.setattr(crowding, "_used_by_others", lambda cores: taken[-1])
+    monkeypatch.setattr(cpu_contention, "SECONDS", 0)
+    monkeypatch.setattr(cpu_contention, "_used_by_others", lambda cores: taken[-1])
     torch.set_num_threads(2)
     try:
         for crowded in (False, True):
@@ -333,7 +338,7 @@ def distance(first, second):
 
 
 def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_result(train, monkeypatch):
-    whole, sizes, real = train("whole", max_steps=3), [], loss.flat_loss
+    whole, sizes, real = train("whole", max_steps=3), [], loss.packed_loss
     assert distance(train("accumulated", max_steps=3, batch_size=4, gradient_accumulation_steps=4), whole) < 1e-3
 
     def cramped(model, batch, share, sharded):
@@ -347,7 +352,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_result(train
 
 
 def test_running_out_of_memory_on_the_held_out_rows_costs_only_that_figure(train, tmp_path, monkeypatch):
-    def cramped(model, batch, share, sharded, real=loss.flat_loss):
+    def cramped(model, batch, share, sharded, real=loss.packed_loss):
         if not model.training:
             raise torch.OutOfMemoryError
         return real(model, batch, share)
@@ -461,7 +466,7 @@ def test_two_nodes_with_one_store_or_two_give_the_adapter_of_one_and_node_0_expo
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_on_a_gpu_the_base_stays_in_nf4_and_learns(train, model, tmp_path, precision):
-    base = loading.load(Base(Content("", model), "nf4"), 512, "cuda", torch.float32)
+    base = loading.load(Base(Content("", model), "nf4"), 512, Device("cuda"))
     assert any(isinstance(module, bitsandbytes.nn.Linear4bit) for module in base.modules())
     assert_fast_equals_plain(adapted(base), rows(), tolerance=2e-3)
     train("gpu", precision=precision, max_steps=40, machine={"device": "cuda"})

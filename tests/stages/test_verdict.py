@@ -9,7 +9,7 @@ from kit import tiny
 
 import tunecast
 from tunecast.config.load import load_config
-from tunecast.model import hardware
+from tunecast.model.hardware import Device
 from tunecast.report import page
 from tunecast.results import Result
 from tunecast.stages import rounding
@@ -122,12 +122,13 @@ def test_trainings_share_the_original_and_a_stored_one_gains_it_without_training
     executed.clear()
     for kind in ("original", "exam", "judge"):
         shutil.rmtree(store / "artifacts" / kind)
-    assert tunecast.export(job, until="reference").tuning == "helped" and executed == ["original", "exam", "judge"]
+    assert tunecast.export(job, until="reference").tuning == "helped"
+    assert executed == ["original", "judge", "exam", "judge", "exam", "judge"]
 
 
 def test_an_original_larger_than_memory_scores_the_same_and_one_out_of_time_is_unmeasured(job, monkeypatch):
     whole = tunecast.run(job, until="reference").models["original"]
-    monkeypatch.setattr(hardware, "free_memory", lambda device: 0)
+    monkeypatch.setattr(Device, "free_memory", lambda device: 0)
     result = tunecast.run(job, ["verify.original_minutes=9"], until="reference")
     [stage] = [each for each in result.stages if each.name == "original"]
     assert files.read_json(stage.path.parent / "manifest.json")["facts"]["by_layer"]
@@ -179,6 +180,42 @@ def test_a_metric_that_raises_names_its_row_and_costs_no_training(job, executed)
         tunecast.run(job, overrides)
     script.write_text("def f(answer, expected, messages):\n    return 1\n")
     assert tunecast.run(job, overrides, until="reference").ok and executed.count("train") == 1
+
+
+def test_a_metric_imports_the_files_beside_it_and_is_scored_again_when_one_changes_without_asking_a_model(
+    job, executed
+):
+    (job.parent / "rules").mkdir()
+    (job.parent / "rules" / "sign.py").write_text("SIGN = +1\n")
+    (job.parent / "score.py").write_text("def f(*_):\n    from rules.sign import SIGN\n    return SIGN\n")
+    assert tunecast.run(job, ["metrics=[score.py:f]"]).files[0].metrics == {"score.py:f": 1}
+    (job.parent / "rules" / "sign.py").write_text("SIGN = -1\n")
+    executed.clear()
+    assert tunecast.run(job, ["metrics=[score.py:f]"]).files[0].metrics == {"score.py:f": -1}
+    assert set(executed) == {"judge", "publish"}
+
+
+def test_the_verdict_the_gate_eval_and_runs_give_a_file_the_same_number(job, monkeypatch):
+    """The model is half trained, and llama.cpp is made to answer otherwise whenever it is asked again."""
+    from tunecast.llamacpp.server import Server
+
+    held_out = tiny.write_table(job.parent / "test.csv", tiny.ROWS[::4] + tiny.ROWS[1::12])
+    overrides = [f"data.eval={held_out}", "train.max_steps=9", "export.quants=[Q4_0]", "verify.max_kl=9"]
+    overrides += ["metrics=[exact_match, chrf]", "gate.metric=chrf", "gate.max_drop=1"]
+    first = tunecast.run(job, overrides)
+    [file] = first.files
+    assert 0 < file.metrics["exact_match"] < 0.9
+    assert f"chrf is {file.metrics['chrf']:.4f}," in next(each.detail for each in first.checks if each.name == "gate")
+    assert tunecast.runs(job)[-1]["files"][0]["metrics"] == file.metrics
+    assert tunecast.runs(job)[-1]["metrics"] == first.models["trained"].metrics
+
+    with monkeypatch.context() as patch:
+        real = Server.complete
+        patch.setattr(Server, "complete", lambda self, ids, *more, **named: real(self, ids[1:] or ids, *more, **named))
+        asked = tunecast.eval(job, held_out, overrides)
+    assert asked.files[0].metrics == pytest.approx(file.metrics, abs=1e-12) and asked.tuning == "helped"
+    later = tunecast.run(job, [*overrides, "export.quants=[Q8_0]"])
+    assert f"against {file.metrics['chrf']:.4f} for release 2" in later.checks[-1].detail
 
 
 def test_overfitting_is_named_with_its_step(job):

@@ -16,7 +16,7 @@ from tunecast.llamacpp import converter
 from tunecast.llamacpp import header as headers
 from tunecast.results import Result
 from tunecast.store import files
-from tunecast.vision.album import as_seen
+from tunecast.vision.image_store import as_seen
 
 
 @pytest.fixture(scope="session")

@@ -104,7 +104,7 @@ def test_the_export_loads_with_equal_ids_in_every_library_generation(smollm, tmp
         assert dict(zip(ids, found, strict=True)) == ids
 
 
-@pytest.mark.parametrize("generation", ["4.44", pytest.param("4.57", marks=pytest.mark.full), "1.0"])
+@pytest.mark.parametrize("generation", ["4.44", pytest.param("4.57", marks=pytest.mark.promise), "1.0"])
 def test_the_bytes_are_the_same_whichever_library_is_installed(smollm, tmp_path, generation):
     code = "import sys, pathlib; from tunecast.tokenizer import definition as d, serialization as s;"
     done = under(
@@ -184,7 +184,7 @@ def test_g_a_folder_saved_by_transformers_5_crashes_the_plain_converter_but_its_
     assert len(written.get(fields.MERGES)) == 48_900 and "SmolLM" in written.get(fields.TEMPLATE)
 
 
-@pytest.mark.full
+@pytest.mark.promise
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
 def test_h_added_tokens_are_trained_and_printed_with_tied_and_untied_heads(smollm, tools, tmp_path, family):
     shutil.copytree(smollm, base := tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -196,7 +196,7 @@ def test_h_added_tokens_are_trained_and_printed_with_tied_and_untied_heads(smoll
     tiny.write_table(tmp_path / "train.csv", [(f"{text}<|sep|>", "Zörblax3333") for text, _ in tiny.ROWS[:40]])
     result = tunecast.run(config)
     header = headers.read(result.files[0].path)
-    assert (header.get(fields.PRE), header.embedding_rows, result.files[0].exact_match) == ("smollm", 49155, 1)
+    assert (header.get(fields.PRE), header.vocab_size, result.files[0].exact_match) == ("smollm", 49155, 1)
     assert header.get(fields.TYPES)[-3:] == [spm.USER_DEFINED, spm.USER_DEFINED, spm.CONTROL]
     with serve(tools.runtime, result.files[0].path, tmp_path / "log") as server:
         prompt = server.tokenize(server.prompt([{"role": "user", "content": "My card is late.<|sep|>"}]))

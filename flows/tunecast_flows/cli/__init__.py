@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     if not reply["ok"]:
         from tunecast.report.text import printable
 
-        progress.say("\n" * bool(shown) + printable(reply["error"]))
+        progress.say(("\n" if shown else "") + printable(reply["error"]))
     sys.exit(reply["exit_status"])
 
 

@@ -63,7 +63,7 @@ def repair(options: Namespace) -> Reply:
     from tunecast.commands.repair import repair
 
     fields, shown = _reply(result := repair(options.file, options.tokenizer, options.output))
-    return fields, shown + f"\n\nWrote {options.output}" * result.ok
+    return fields, shown + (f"\n\nWrote {options.output}" if result.ok else "")
 
 
 def runs(options: Namespace) -> Reply:
@@ -113,7 +113,7 @@ def chat(options: Namespace) -> Reply:
 
     def answer(line: str) -> None:
         for name, talk in talks.items():
-            print(f"{name}: " * options.compare, end="")
+            print((f"{name}: " if options.compare else ""), end="")
             for piece in talk.say(talk.with_images(talk.turn(line), [] if talk.messages else options.image)):
                 print(text.printable(piece), end="", flush=True)
             print()
@@ -153,7 +153,7 @@ def ollama(options: Namespace) -> Reply:
 
     result, name = create(load_config(options.config, options.overrides), options.name, options.quant)
     fields, shown = _reply(result)
-    return fields, shown + f"\n\nReady: ollama run {name}" * result.ok
+    return fields, shown + (f"\n\nReady: ollama run {name}" if result.ok else "")
 
 
 def push(options: Namespace) -> Reply:
@@ -184,7 +184,7 @@ def releases(options: Namespace) -> Reply:
                 each["tuning"],
                 files,
                 each["output"],
-                "in the output folder" * each["current"],
+                "in the output folder" if each["current"] else "",
             ]
         )
     return {"releases": listed}, text.table(rows)
@@ -213,7 +213,7 @@ def cache(options: Namespace) -> Reply:
             each.id,
             _when(each.created),
             progress.size(each.bytes),
-            "scratch" * each.scratch,
+            "scratch" if each.scratch else "",
             each.problem or ", ".join(each.used_by),
         ]
         for each in items
@@ -222,7 +222,8 @@ def cache(options: Namespace) -> Reply:
         options.action
     ]
     total = f"{verb}: {len(items)} artifact(s), {progress.size(sum(each.bytes for each in items))}."
-    total += " `tunecast runs` shows the trainings' settings and scores." * (options.action == "ls")
+    if options.action == "ls":
+        total += " `tunecast runs` shows the trainings' settings and scores."
     fields: dict[str, Any] = {"artifacts": [each.model_dump() for each in items]}
     if damaged := [f"{each.id}: {each.problem}" for each in items if each.problem]:
         advice = "The next run makes a damaged artifact again, but asks before it trains."

@@ -26,8 +26,8 @@ def check_text(header: Header, chat: Chat | None, runtime: Runtime, log: Path) -
     try:
         with serve_vocabulary(runtime, header, log) as server:
             if chat:
-                name = header.get(fields.PRE) if chat.byte_level else None
-                cause = f"The pre-tokenizer, {name or 'which is missing'}, is not this tokenizer's. " * chat.byte_level
+                name = header.get(fields.PRE) or "which is missing"
+                cause = f"The pre-tokenizer, {name}, is not this tokenizer's. " if chat.byte_level else ""
                 findings.extend(token_ids.check_probes(server, chat, token_ids.probe_ids(chat), cause + ADVICE))
             else:
                 findings.skip("token ids", "comparing ids needs --against MODEL")
@@ -101,9 +101,8 @@ def check_weights(path: Path, header: Header, runtime: Runtime, log: Path) -> Fi
             findings.add("loads", None, "llama-server loads it, and no tensor holds NaN or infinity")
             reply = server.complete(server.tokenize("The capital of France is", as_prompt=True), 4, n_probs=1)
             numbers = [each["logprob"] for each in reply.get("completion_probabilities", ())]
-            findings.add(
-                "generation", "its probabilities are NaN. Convert it again." * (None in numbers), "it writes text"
-            )
+            problem = "its probabilities are NaN. Convert it again." if None in numbers else None
+            findings.add("generation", problem, "it writes text")
     except Refused as error:
         cause = (
             "A tensor holds NaN or infinity. Convert it again, as BF16."

@@ -12,11 +12,11 @@ from tunecast.llamacpp.toolchain import Runtime
 from tunecast.tokenizer.chat import Chat
 
 
-def resolve(chat: Chat, rows: int, start: Header, runtime: Runtime, log: Path, trusted: bool = False) -> Header:
+def resolve(chat: Chat, vocab_size: int, start: Header, runtime: Runtime, log: Path, trusted: bool = False) -> Header:
     """`start` with its tokenizer rewritten. `trusted` says that its pre-tokenizer was named by the converter's hash."""
     end_of_turn = chat.end_of_turn_id if chat.definition.template else None
     name = fields.model_name(start.get("general.name", "model"), fields.strips_after_tokens(chat))
-    common = start.changed({**fields.common_fields(chat, rows, end_of_turn), "general.name": name})
+    common = start.changed({**fields.common_fields(chat, vocab_size, end_of_turn), "general.name": name})
     suggested = {key: start.get(key) for key in (fields.MODEL, fields.PRE)}
     conversations = [text for _, text in prompts.renderings(chat.definition.template, chat.definition.roles)]
     # These tell apart pre-tokenizers that agree on ordinary text. Text that is normalized first would tell nothing.
@@ -26,7 +26,7 @@ def resolve(chat: Chat, rows: int, start: Header, runtime: Runtime, log: Path, t
     expected = token_ids.probe_ids(chat) | {text: chat.encode(text) for text in [*conversations, *telling]}
     tried: list[tuple[tuple[int, ...], dict[str, Any], str]] = []
     refusal = None
-    for variant in fields.variants(chat, rows, suggested):
+    for variant in fields.variants(chat, vocab_size, suggested):
         try:
             with serve_vocabulary(runtime, common.changed({**variant, fields.TEMPLATE: None}), log) as server:
                 wrong = token_ids.differing_plain(server, chat, expected)

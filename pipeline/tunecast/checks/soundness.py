@@ -27,7 +27,7 @@ def check(header: Header, advice: str) -> Findings:
         lacking = not merges and header.get(fields.PRE) != "kimi-k2"
         add(
             "merges",
-            "the BPE merges are missing, so llama.cpp refuses the file" * lacking,
+            "the BPE merges are missing, so llama.cpp refuses the file" if lacking else "",
             f"{len(merges or ()):,}",
         )
     if header.get(fields.MODEL) == "gpt2":
@@ -48,9 +48,9 @@ def check(header: Header, advice: str) -> Findings:
 
 
 def _token_problem(header: Header) -> str | None:
-    tokens, rows = header.get(fields.TOKENS), header.embedding_rows
-    if rows is not None and rows != len(tokens):
-        return f"size mismatch: the vocabulary has {len(tokens):,} tokens, and the embedding has {rows:,} rows"
+    tokens, vocab_size = header.get(fields.TOKENS), header.vocab_size
+    if vocab_size is not None and vocab_size != len(tokens):
+        return f"size mismatch: the vocabulary has {len(tokens):,} tokens, and the embedding has {vocab_size:,} rows"
     for key in (fields.TYPES, fields.SCORES):
         if key in header.fields and len(header.get(key)) != len(tokens):
             return f"size mismatch: {key} has {len(header.get(key)):,} entries for {len(tokens):,} tokens"

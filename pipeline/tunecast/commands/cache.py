@@ -12,6 +12,8 @@ from tunecast.store import files, records
 from tunecast.store.artifacts import Artifact, Store
 
 RELEASES_KEPT = 3
+RETIRED_KINDS = ("gate", "phase-scores", "phase-file", "verify-merged")
+"""Scores that earlier releases stored, and that no stage makes now."""
 
 
 class Item(BaseModel):
@@ -74,7 +76,7 @@ def check(store: Store) -> list[Item]:
 
 
 def _precious(home: Path) -> bool:
-    return home.parent.name not in replaceable_kinds()
+    return home.parent.name not in {*replaceable_kinds(), *RETIRED_KINDS}
 
 
 def adapter_named(store: Store, name: str) -> str:

@@ -14,17 +14,17 @@ from tunecast.data.columns import BadRow
 from tunecast.data.shapes import read_tools
 from tunecast.errors import InputError
 from tunecast.llamacpp import header as headers
-from tunecast.llamacpp.eyes import Eyes
-from tunecast.llamacpp.server import Server, serve
+from tunecast.llamacpp.projector import Projector
+from tunecast.llamacpp.server import Gguf, Server
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.llamacpp.tools import Tools
-from tunecast.stages.original.untuned import original_gguf
 from tunecast.stages.source import find_models
+from tunecast.stages.untuned import original_gguf
 from tunecast.store import files
 from tunecast.store.artifacts import Store
 from tunecast.store.content import Content
 from tunecast.store.published import published, published_file, require_as_written
-from tunecast.vision.album import as_seen, encoded
+from tunecast.vision.image_store import as_seen, encoded
 from tunecast.vision.layouts import LAYOUTS
 
 CONTEXT = 4096
@@ -58,16 +58,18 @@ class Target:
         context = (config and config.export.context_length) or min(CONTEXT, most)
         return cls(file, tools.for_checks(), context, config, projector)
 
-    def eyes(self, album: Path) -> Eyes | None:
+    def gguf(self, images: Path) -> Gguf:
         """A config tells the size at which training took images. For a bare file, llama.cpp chooses."""
         if not self.projector:
-            return None
-        sight = None
+            return Gguf(Content("", self.file), self.runtime)
+        processor = None
         if self.config:
             source = find_models(self.config, Store(), fetch=True)
             if source.model.json("config.json").get("model_type") in LAYOUTS:
-                sight = source.sight(self.config, self.config.output / "tokenizer", album)
-        return Eyes(Content("", self.projector), sight)
+                processor = source.image_processor(self.config, self.config.output / "tokenizer", images)
+        return Gguf(
+            Content("", self.file), self.runtime, projector=Projector(Content.of_file(self.projector), processor)
+        )
 
 
 @dataclass
@@ -92,7 +94,8 @@ class Talk:
                     call |= {key: text + part["function"].get(key, "") for key, text in call.items()}
         for at, call in enumerate(calls.values()):
             yield (
-                "\n" * bool(at or answer) + f'{{"name": {json.dumps(call["name"])}, "arguments": {call["arguments"]}}}'
+                ("\n" if at or answer else "")
+                + f'{{"name": {json.dumps(call["name"])}, "arguments": {call["arguments"]}}}'
             )
         made = [{"id": f"call{at:05d}", "type": "function", "function": call} for at, call in calls.items()]
         self.messages = [*asked, {"role": "assistant", "content": answer, **({"tool_calls": made} if made else {})}]
@@ -100,7 +103,7 @@ class Talk:
     def with_images(self, message: Message, images: Sequence[Path]) -> Message:
         if not images:
             return message
-        if not (eyes := self.server.eyes):
+        if not (projector := self.server.projector):
             raise InputError("This file has no projector, so it takes no images.")
         parts = []
         for path in images:
@@ -108,7 +111,8 @@ class Talk:
                 image = as_seen(path.expanduser().read_bytes())
             except (OSError, InputError) as error:
                 raise InputError(f"The image {path} cannot be used: {getattr(error, 'strerror', error)}.") from error
-            address = f"data:image/png;base64,{encoded(eyes.sight.fit(image) if eyes.sight else image)}"
+            image = projector.image_processor.resize(image) if projector.image_processor else image
+            address = f"data:image/png;base64,{encoded(image)}"
             parts.append({"type": "image_url", "image_url": {"url": address}})
         return {**message, "content": [*parts, {"type": "text", "text": message["content"]}]}
 
@@ -133,16 +137,16 @@ def open_chat(
     """The conversations by name: `tuned`, and with `compare` the `original` too."""
     options = {"temperature": temperature, **({"tools": _tools(tools)} if tools else {})}
     with files.temporary() as folder, contextlib.ExitStack() as running:
-        talks, eyes = {}, target.eyes(folder)
-        models = {"tuned": (target.file, eyes, system)}
+        talks, tuned = {}, target.gguf(folder)
+        models = {"tuned": (tuned, system)}
         if compare:
             if target.config is None:
                 raise InputError("--compare needs the config, since a GGUF does not hold its original.")
             # The published file has data.system in its template, and the original must be told.
-            models["original"] = *original_gguf(target.config, target.file, eyes), system or target.config.data.system
-        for name, (file, eyes, opening) in models.items():
-            server = running.enter_context(serve(target.runtime, file, folder / name, target.context, eyes=eyes))
-            talks[name] = Talk(server, [{"role": "system", "content": opening}] * bool(opening), options, [])
+            models["original"] = original_gguf(target.config, tuned), system or target.config.data.system
+        for name, (gguf, opening) in models.items():
+            server = running.enter_context(gguf.serve(folder / name, target.context, 1))
+            talks[name] = Talk(server, [{"role": "system", "content": opening}] if opening else [], options, [])
         yield talks
 
 

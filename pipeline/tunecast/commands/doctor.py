@@ -49,9 +49,8 @@ def examine(fetch: bool, build: bool) -> dict[str, dict[str, Any]]:
 
 
 def _hardware() -> dict[str, Any]:
-    from tunecast.model import hardware
+    from tunecast.model.hardware import Device
 
-    device = hardware.choose_device("auto")
     query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader"]
     gpus = subprocess.run(query, capture_output=True, text=True).stdout.strip() if toolchain.has_nvidia() else "none"
     return {
@@ -59,5 +58,5 @@ def _hardware() -> dict[str, Any]:
         "cpu cores": psutil.cpu_count(),
         "memory": progress.size(memory.total()),
         "gpus": "; ".join(gpus.splitlines()),
-        "training runs on": f"{device}, in {hardware.choose_precision('auto', device)}",
+        "training runs on": str(Device.choose()),
     }

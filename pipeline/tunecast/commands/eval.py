@@ -1,35 +1,40 @@
 """`tunecast eval`: answers any rows by the original and by each published file."""
 
+import contextlib
 import csv
+import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunecast.checks import metrics, paired, readings
-from tunecast.checks.metrics import Metric
 from tunecast.commands.chat import Target
 from tunecast.config.load import ConfigSource, load_config
 from tunecast.config.schema import Config
 from tunecast.data.encode import Example
 from tunecast.data.questions import UNANSWERED, Questions
+from tunecast.data.readers import files as readers
 from tunecast.data.rows import Walk
 from tunecast.data.shapes import Columns
+from tunecast.engine.run import Request, Run
 from tunecast.errors import InputError
-from tunecast.llamacpp.eyes import Eyes
-from tunecast.llamacpp.server import serve
-from tunecast.llamacpp.toolchain import Runtime
-from tunecast.outcome import Answers, Figures, FileResult, Statement
+from tunecast.evaluation import compare, metrics
+from tunecast.evaluation.answers import ANSWERS, read_answers
+from tunecast.evaluation.eval_set import EvalSet
+from tunecast.outcome import Answers, FileResult, Statement
 from tunecast.report import verdict
 from tunecast.results import Result
 from tunecast.sources import tables
-from tunecast.stages.original import named_metrics
-from tunecast.stages.original.untuned import original_gguf
+from tunecast.stages.data import write_lines
+from tunecast.stages.evaluate import evaluate_file, scored
+from tunecast.stages.original import ROWS_TO_CHOOSE_BY, chosen_metrics
+from tunecast.stages.untuned import original_gguf
 from tunecast.store import files
 from tunecast.store.artifacts import Store
+from tunecast.store.content import Content
 from tunecast.store.published import published, published_file, require_as_written
 from tunecast.tokenizer.chat import Chat
-from tunecast.vision.album import MARKER, Album
-from tunecast.vision.sight import has_images
+from tunecast.vision.image_store import MARKER, ImageStore
 
 MOST_ROWS = 100_000
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -41,106 +46,105 @@ _NOT_TEXT = re.compile(
 
 
 def evaluate(source: ConfigSource, overrides: Sequence[str], rows: str, output: Path | None) -> Result:
-    with files.temporary() as album:
-        return _evaluate(load_config(source, overrides), rows, output, album)
+    run = Run(load_config(source, overrides), Request())
+    with files.temporary() as folder, run.store.in_use():
+        return _evaluate(run, rows, output, folder)
 
 
-def _evaluate(config: Config, rows: str, output: Path | None, album: Path) -> Result:
-    report, result = published(config), Result(name=config.name)
-    found = tables.resolve(load_config(config, [f"data.eval={rows}"]).data.eval, "test", Store(), fetch=True)
-    if output and (output.is_dir() or any(output.resolve() == each.file.path.resolve() for each in found)):
-        raise InputError(f"-o names {output}, which is a folder or the rows themselves. Name a new CSV file.")
-    if output and output.suffix.lower() != ".csv":
-        raise InputError(f"-o names {output}, but the answers are written as CSV. End the name in .csv.")
+def _evaluate(run: Run, rows: str, output: Path | None, folder: Path) -> Result:
+    config, report, result = run.config, published(run.config), Result(name=run.config.name)
+    found = tables.resolve(load_config(config, [f"data.eval={rows}"]).data.eval, "test", run.store, fetch=True)
+    if output:
+        _check_output(output, config, found)
     require_as_written(config, "tokenizer/tokenizer.json")
-    target = Target.find(config, (), None)
-    sight = eyes.sight if (eyes := target.eyes(album)) else None
-    chat = sight.chat if sight else Chat.load(config.output / "tokenizer")
-    examples = _examples(config, chat, found, result, sight.album if sight else None)
-    answered = [each for each in examples if each.answer is not None]
-    chosen = [metric for metric in named_metrics(config) if metric.name != paired.LOSS]
-    chosen += [
-        Metric(name) for name in metrics.suited_to(answered) if not config.metrics and Metric(name) not in chosen
-    ]
+    tuned = Target.find(config, (), None).gguf(folder / "images")
+    processor = tuned.projector.image_processor if tuned.projector else None
+    chat = processor.chat if processor else Chat.load(config.output / "tokenizer")
+    examples = _examples(config, chat, found, result, processor.image_store if processor else None)
+    write_lines(folder / "rows.jsonl", (each.model_dump() for each in examples))
+    tokenizer = Content.of_files(config.output / "tokenizer", files.listing(config.output / "tokenizer").values())
+    asked = Content.of_file(folder / "rows.jsonl"), len(examples)
+    eval_set = EvalSet(tokenizer, *asked, (), config.verify.max_tokens, "whole", without_loss=True)
 
-    models = {"original": original_gguf(config, target.file, eyes)}
-    models |= {file.quant: (published_file(config, report, file.quant), eyes) for file in report.whole_files}
-    rooms = [max(config.verify.max_tokens, len(each.answer_ids) * 3 // 2) for each in examples]
-    texts = {name: _answers(name, *parts, target.runtime, chat, examples, rooms) for name, parts in models.items()}
+    answers = {"original": evaluate_file(run, original_gguf(config, tuned), eval_set, "original")}
+    for file in report.whole_files:
+        gguf = dataclasses.replace(tuned, file=Content.of_file(published_file(config, report, file.quant)))
+        answers[file.quant] = evaluate_file(run, gguf, eval_set, file.quant, bool(config.export.chat_template))
     result.answers = [
-        Answers(prompt=_asked(each), expected=each.answer, answers={name: said[at] for name, said in texts.items()})
-        for at, each in enumerate(examples)
+        Answers(prompt=str(each.messages[-1]["content"]), expected=each.answer, answers={}) for each in examples
     ]
+    for name, made in answers.items():
+        for row, answer in zip(result.answers, read_answers(made.path / ANSWERS), strict=True):
+            row.answers[name] = answer.text or ""
     # Written before any metric is called, so that one that fails loses no answer.
     if output:
         _write(output, result.answers)
-    kept = {
-        name: [text for text, each in zip(said, examples, strict=True) if each.answer is not None]
-        for name, said in texts.items()
-    }
-    scores = {
-        name: {metric.name: metric.scores(said, answered) for metric in chosen if said} for name, said in kept.items()
-    }
-    means = {name: {metric: sum(each) / len(each) for metric, each in own.items()} for name, own in scores.items()}
-    result.models = {"original": Figures(metrics=means["original"], rows=len(answered))}
+
+    answered = [each for each in examples if each.answer is not None]
+    suited = metrics.suited_to(answered[:ROWS_TO_CHOOSE_BY])
+    chosen = [metric for metric in chosen_metrics(config, suited) if metric.name != compare.LOSS]
+    scores = {name: scored(run, made, eval_set, chosen) for name, made in answers.items()}
+    figures = {name: each.figures.model_copy(update={"rows": len(answered)}) for name, each in scores.items()}
+    result.models = {"original": figures["original"]}
     for file in report.whole_files:
-        compared = paired.compare_all(scores["original"], scores[file.quant])
+        compared = compare.compare(scores["original"].measures, scores[file.quant].measures)
         known = file.model_dump(include={"path", "quant", "bytes", "sha256", "bits_per_weight"})
-        result.files.append(FileResult(**known, metrics=means[file.quant], rows=len(answered)))
+        result.files.append(FileResult(**known, **figures[file.quant].model_dump()))
         if compared:
-            word = paired.tuning(compared, [metric.name for metric in chosen])
-            result.verdict.append(
-                Statement(about=file.quant, word=word, text=verdict.against_original(file.quant, word, compared))
-            )
+            word = compare.tuning(compared, [metric.name for metric in chosen])
+            # One word for all the files, with the smallest one's figures.
+            result.tuning = word if not result.verdict or word == result.tuning else "unclear"
+            result.comparisons = result.comparisons or compared
+            text = verdict.against_original(file.quant, word, compared)
+            result.verdict.append(Statement(about=file.quant, word=word, text=text))
     return result
 
 
+def _check_output(output: Path, config: Config, rows: Sequence[tables.DataFile]) -> None:
+    """Before any answer is made."""
+    if output.is_dir() or any(output.resolve() == each.file.path.resolve() for each in rows):
+        raise InputError(f"-o names {output}, which is a folder or the rows themselves. Name a new CSV file.")
+    if output.suffix.lower() != ".csv":
+        raise InputError(f"-o names {output}, but the answers are written as CSV. End the name in .csv.")
+    named = [*config.data.train, *config.data.eval, *(each for one in config.phases for each in (*one.data, *one.eval))]
+    for source in (each for each in named if output.exists() and Path(each.path).is_absolute()):
+        with contextlib.suppress(tables.MissingData):
+            if any(output.samefile(each.file.path) for each in tables.resolve([source], "train", Store(), fetch=False)):
+                raise InputError(f"-o names {output}, which the config reads as data. Name a new CSV file.")
+    is_new = not output.exists()
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.open("a").close()
+    except OSError as error:
+        raise InputError(f"-o names {output}, which cannot be written: {error.strerror}.") from error
+    if is_new:
+        output.unlink()
+
+
 def _examples(
-    config: Config, chat: Chat, found: Sequence[tables.DataFile], result: Result, album: Album | None
+    config: Config, chat: Chat, found: Sequence[tables.DataFile], result: Result, images: ImageStore | None
 ) -> list[Example]:
-    walk = Walk(chat, Columns.of(config.data), config.train.max_length, config.data.bad_rows == "stop", album=album)
-    walk.shapes, examples = Questions(Columns.of(config.data)), []
+    columns, examples = Columns.of(config.data), []
+    walk = Walk(chat, columns, config.train.max_length, config.data.bad_rows == "stop", image_store=images)
+    walk.shapes = Questions(columns)
+    unread = (row for source in found for row in readers.read(source, walk.shapes.fits))
+    if next(itertools.islice(unread, MOST_ROWS, None), None):
+        raise InputError(f"{found[0].label} has over {MOST_ROWS:,} rows, the limit for `eval`. Split it.")
     for row in walk.rows(found):
         examples.append(example := Example(**row.encoded.example))
-        if album and has_images(example.prompt_ids):
+        if images and MARKER.search(example.prompt):
             example.messages[-1]["content"] = MARKER.sub(f"[image, line {row.line}] ", example.messages[-1]["content"])
         if UNANSWERED in (example.answer or ""):
-            example.answer, example.answer_ids = None, example.answer_ids[-1:]
-        if len(examples) > MOST_ROWS:
-            raise InputError(f"{row.file} has over {MOST_ROWS:,} rows, the limit for `eval`. Split it.")
+            example.answer, example.answer_ids = None, []
     result.warn(*walk.warnings())
     return examples
-
-
-def _asked(example: Example) -> str:
-    return str(example.messages[-1]["content"])
-
-
-def _answers(
-    name: str,
-    file: Path,
-    eyes: Eyes | None,
-    runtime: Runtime,
-    chat: Chat,
-    examples: Sequence[Example],
-    rooms: Sequence[int],
-) -> list[str]:
-    asked = [(each.prompt_ids, room) for each, room in zip(examples, rooms, strict=True)]
-    longest = max(len(ids) + room for ids, room in asked)
-    with (
-        files.temporary() as folder,
-        serve(runtime, file, folder / "log", longest, len(asked), eyes=eyes) as server,
-    ):
-        replies = readings.side_by_side(server, lambda each: server.complete(*each), asked, f"asking {name}")
-    return [chat.decode(reply["tokens"][: -1 if reply["stop_type"] == "eos" else None]) for reply in replies]
 
 
 def _write(path: Path, rows: Sequence[Answers]) -> None:
     """With a byte-order mark, by which Excel knows UTF-8, and an apostrophe before what it would not keep as text."""
     table = [["prompt", "expected", *rows[0].answers]]
     table += [[row.prompt, row.expected or "", *row.answers.values()] for row in rows]
-    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, quoting=csv.QUOTE_ALL).writerows(
-            ["'" * bool(_NOT_TEXT.fullmatch(text)) + text for text in row] for row in table
+            [f"'{text}" if _NOT_TEXT.fullmatch(text) else text for text in row] for row in table
         )

@@ -23,7 +23,8 @@ def host(target: Target, address: str, port: int) -> None:
         progress.say(f"Warning: anyone who reaches {bound}:{port} can use the model. Set {KEY} to ask for a key.")
     command = [target.runtime.program("llama-server"), "-m", target.file, "--alias", target.file.stem, "--jinja"]
     command += ["--host", bound, "--port", port, "-c", target.context, "--offline", "--log-verbosity", 1]
-    command += eyes.options if (eyes := target.eyes(Path())) else []
+    if projector := target.gguf(Path()).projector:
+        command += projector.options
     progress.say(f"$ {shlex.join(map(str, command))}")
     progress.say(f"{target.file.stem} is at http://{bound}:{port}/v1 once it has loaded. Ctrl-C stops it.")
     try:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tunecast.config.sections import Source
 from tunecast.data.columns import as_text, cell, plain
-from tunecast.data.preferences import BAD, GOOD, Judging, Preferences
+from tunecast.data.preferences import BAD, GOOD, PreferenceColumns, Preferences
 from tunecast.data.readers import files
 from tunecast.data.shapes import MARKS, SIDES, Columns, Shapes, as_object
 from tunecast.errors import InputError
@@ -74,11 +74,12 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
         )
     steps = math.ceil(max(1, len(rows) - held) / BATCH)
     epochs = min(MOST_EPOCHS, math.ceil(LEAST_STEPS / steps))
-    counted = f"{'at least ' * (len(rows) == ROWS_READ)}{epochs * steps:,} steps"
+    counted = f"{'at least ' if len(rows) == ROWS_READ else ''}{epochs * steps:,} steps"
     enough = (
         "more would learn so few rows by heart" if epochs * steps < LEAST_STEPS else f"about {LEAST_STEPS} are needed"
     )
-    guesses += [f"The rows judge answers, so they are trained on in a {method} phase."] * bool(method)
+    if method:
+        guesses.append(f"The rows judge answers, so they are trained on in a {method} phase.")
     text = (_PHASE if method else _TEXT).format(
         method=method,
         command=shlex.quote(" ".join(str(target).split())),
@@ -98,13 +99,13 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
 
 
 def _method(rows: list[dict[str, Any]]) -> str | None:
-    """The phase that the rows call for, if they judge answers."""
-    if Preferences(Columns(), Judging(), marked=False).fits(rows[0]):
+    """The phase that the rows call for, if they hold preferences."""
+    if Preferences(Columns(), PreferenceColumns(), marked=False).fits(rows[0]):
         return "dpo"
     marks = {as_text(cell(row, name)).strip().lower() for row in rows for name in MARKS} - {""}
     return (
         "kto"
-        if Preferences(Columns(), Judging(), marked=True).fits(rows[0]) and marks and marks <= GOOD | BAD
+        if Preferences(Columns(), PreferenceColumns(), marked=True).fits(rows[0]) and marks and marks <= GOOD | BAD
         else None
     )
 

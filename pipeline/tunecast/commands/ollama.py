@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from tunecast import progress
 from tunecast.checks import prompts
 from tunecast.checks.any_file import own_turns
-from tunecast.checks.record import Reference, ReferenceRow
 from tunecast.commands.chat import Target
 from tunecast.config.schema import Config
 from tunecast.data.encode import Example
 from tunecast.errors import InputError
+from tunecast.evaluation.reference import Reference, ReferenceRow
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp import vocabulary as fields
 from tunecast.llamacpp.server import serve
@@ -34,11 +34,9 @@ LEAST_AGREEMENT = 0.8
 def create(config: Config, name: str | None, quant: str | None) -> tuple[Result, str]:
     report, name = published(config), name or ollama_name(config.name)
     path = published_file(config, report, quant)
-    file, header, rows = (
-        next(each for each in report.files if each.path == path),
-        headers.read(path),
-        _reference_rows(config),
-    )
+    file = next(each for each in report.files if each.path == path)
+    header = headers.read(path)
+    rows = _reference_rows(config)
     longest = max((len(row.example.prompt_ids) + len(row.example.answer_ids) for row in rows), default=0)
     written = modelfile.compose(header, config.export.context_length, longest, config.data.system)
     if written.template is None:
@@ -101,10 +99,7 @@ def _check_prompts(ollama: Ollama, name: str, examples: Sequence[Example], bos: 
 def _asked_afresh(config: Config, quant: str, report: Outcome) -> list[Asked]:
     """Without the run's store, the checked file answers the report's prompts in llama.cpp."""
     target, found = Target.find(config, (), quant), []
-    with (
-        files.temporary() as folder,
-        serve(target.runtime, target.file, folder / "log", target.context) as server,
-    ):
+    with files.temporary() as folder, serve(target.runtime, target.file, folder / "log", target.context) as server:
         for row in progress.track(report.answers[:ROWS], "asking llama.cpp", len(report.answers[:ROWS])):
             example = Example(messages=[{"role": "user", "content": row.prompt}], prompt="", prompt_ids=[])
             reply = server.complete(server.tokenize(server.prompt(example.messages), as_prompt=True), FRESH_TOKENS)

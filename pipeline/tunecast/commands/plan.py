@@ -57,10 +57,11 @@ def _estimate(config: Config, store: Store) -> dict[str, str]:
         batch, kept = settings.recipe().batch_size, max(1, rows - held)
         steps = settings.max_steps or math.ceil((settings.epochs or 1) * math.ceil(kept / batch))
         trained = steps * min(batch, kept) * tokens
+        guessed = "" if exact else ", by their characters"
         found = {
             "rows": f"{rows:,}"
             + (", and those of data.eval" if config.data.eval else f", of which about {held:,} held out"),
-            "tokens": f"about {tokens:,.0f} a row{', by their characters' * (not exact)}; {trained:,.0f} in all steps",
+            "tokens": f"about {tokens:,.0f} a row{guessed}; {trained:,.0f} in all steps",
             "steps": f"about {steps:,} of {batch} rows, or {steps * min(batch, kept) / kept:.2g} epoch(s)",
         }
     gpus = resources.gpu_memory() if settings.device != "cpu" else []

@@ -8,7 +8,7 @@ from typing import Any
 from tunecast.config.load import ConfigSource, load_config
 from tunecast.config.schema import Config
 from tunecast.data import encode, pictures
-from tunecast.data.preferences import Judging
+from tunecast.data.preferences import PreferenceColumns
 from tunecast.data.rows import Row, Walk
 from tunecast.data.shapes import Columns, Shapes
 from tunecast.errors import InputError
@@ -16,14 +16,14 @@ from tunecast.outcome import Sample
 from tunecast.results import Preview
 from tunecast.sources import tables
 from tunecast.sources.tables import DataFile
-from tunecast.stages.phase import Turn, turns
+from tunecast.stages.phase import NumberedPhase, numbered_phases
 from tunecast.stages.phase.rows import PhaseWalk, columns_of
 from tunecast.stages.source import find_models
 from tunecast.stages.tokenizer import ExportTokenizer
 from tunecast.store.artifacts import Store
 from tunecast.store.files import temporary
 from tunecast.tokenizer.chat import Chat
-from tunecast.vision.sight import Sight
+from tunecast.vision.image_processor import ImageProcessor
 
 NOT_TRAINED = -100
 ROWS_ENCODED = 2000
@@ -37,22 +37,24 @@ def preview(source: ConfigSource, overrides: Sequence[str], shown: int | None) -
     files = tables.resolve(settings.train or settings.eval, "train", store, fetch=True)
     models = find_models(config, store, fetch=True)
     stage = ExportTokenizer.of(models, config)
-    if not ((models.sees or settings.image) and pictures.survey(files, Shapes(Columns.of(settings)))):
+    if not ((models.has_vision or settings.image) and pictures.survey(files, Shapes(Columns.of(settings)))):
         chat = stage.prepare()[0]
         result = _walk(config, files, chat, None, shown) if files else Preview(name=config.name)
-        for turn in turns(config):
-            _add_phase(result, config, turn, chat, shown)
+        for numbered in numbered_phases(config):
+            _add_phase(result, config, numbered, chat, shown)
         return result
     with temporary() as folder:
         stage.run(folder, folder / "log")
-        sight = models.sight(config, folder / "tokenizer", folder / "images")
-        return _walk(config, files, sight.chat, sight, shown)
+        processor = models.image_processor(config, folder / "tokenizer", folder / "images")
+        return _walk(config, files, processor.chat, processor, shown)
 
 
-def _walk(config: Config, files: Sequence[DataFile], chat: Chat, sight: Sight | None, shown: int | None) -> Preview:
+def _walk(
+    config: Config, files: Sequence[DataFile], chat: Chat, processor: ImageProcessor | None, shown: int | None
+) -> Preview:
     settings, store, result = config.data, Store(), Preview(name=config.name)
-    strict, album = settings.bad_rows == "stop", sight.album if sight else None
-    walk = Walk(chat, Columns.of(settings), config.train.max_length, strict, config.train.train_on_prompt, album)
+    strict, image_store = settings.bad_rows == "stop", processor.image_store if processor else None
+    walk = Walk(chat, Columns.of(settings), config.train.max_length, strict, config.train.train_on_prompt, image_store)
     most = math.inf if shown is None else max(shown, ROWS_ENCODED)
     held_out = (
         [row.prompt_hash for row in walk.rows(tables.resolve(settings.eval, "test", store, True), most=most)]
@@ -67,8 +69,9 @@ def _walk(config: Config, files: Sequence[DataFile], chat: Chat, sight: Sight | 
         lengths.update(len(sample.ids) for sample in row.encoded.samples)
         for sample in row.encoded.samples if shown is None or result.rows <= shown else ():
             result.samples.append(shown_as := _sample(row, sample, in_slice))
-            if sight:
-                shown_as.ids, shown_as.images = sight.plain(sample.ids), sight.album.thumbnails(sample.text)
+            if processor:
+                shown_as.ids = processor.plain(sample.ids)
+                shown_as.images = processor.image_store.thumbnails(sample.text)
     result.dropped, result.lengths = walk.dropped, dict(sorted(lengths.items()))
     result.warn(*chat.definition.notes, *walk.warnings())
     if max(result.rows, len(held_out)) > most:
@@ -94,14 +97,15 @@ def _sample(row: Row, sample: encode.Sample, held_out: bool) -> Sample:
     )
 
 
-def _add_phase(result: Preview, config: Config, turn: Turn, chat: Chat, shown: int | None) -> None:
-    phase, files = turn.settings, tables.resolve(turn.settings.data, "train", Store(), fetch=True)
+def _add_phase(result: Preview, config: Config, numbered: NumberedPhase, chat: Chat, shown: int | None) -> None:
+    phase, files = numbered.settings, tables.resolve(numbered.settings.data, "train", Store(), fetch=True)
     limits = phase.max_length or config.train.max_length, config.data.bad_rows == "stop"
-    columns, judging = columns_of(config, phase, files), Judging(phase.chosen, phase.rejected, phase.label)
+    columns = columns_of(config, phase, files)
+    pair_columns = PreferenceColumns(phase.chosen, phase.rejected, phase.label)
     walk = (
         Walk(chat, columns, *limits)
         if phase.method == "sft"
-        else PhaseWalk(chat, phase.method, columns, judging, *limits)
+        else PhaseWalk(chat, phase.method, columns, pair_columns, *limits)
     )
     holdout = 0 if phase.eval else config.data.holdout if phase.holdout is None else phase.holdout
     for number, row in enumerate(walk.rows(files, most=math.inf if shown is None else max(shown, ROWS_ENCODED))):
@@ -119,7 +123,7 @@ def _add_phase(result: Preview, config: Config, turn: Turn, chat: Chat, shown: i
             if shown is None or number < shown:
                 result.samples.append(
                     _sample(row, sample, row.in_slice(holdout)).model_copy(
-                        update={"phase": turn.number, "judged": mark}
+                        update={"phase": numbered.number, "judged": mark}
                     )
                 )
     result.dropped += walk.dropped

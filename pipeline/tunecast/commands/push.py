@@ -53,7 +53,7 @@ def push(config: Config, repository: str, public: bool, with_report: bool, large
         except Exception as error:  # noqa: BLE001 (the hub's HTTP client differs between versions)
             if _status(error) in (401, 403):
                 raise InputError(f"The Hub refused the token for {repository}, {_answer(error)}") from None
-            later = " Try again later." * _passing(error)
+            later = " Try again later." if _passing(error) else ""
             raise StageError(f"The push to {repository} failed, {_answer(error)}{later}") from None
 
 

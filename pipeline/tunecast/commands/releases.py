@@ -3,7 +3,8 @@
 from typing import Any
 
 from tunecast.config.schema import Config
-from tunecast.store import files, published
+from tunecast.outcome import Verdict
+from tunecast.store import published, records
 from tunecast.store.artifacts import Store
 
 
@@ -11,21 +12,15 @@ def history(config: Config) -> list[dict[str, Any]]:
     store, listed = Store(), []
     live = published.current(config, store)
     for number, release in enumerate(published.history(config, store), 1):
-        bundle = store.find(release.bundle)
-        report = files.read_json(bundle.path / "report.json") if bundle and not store.damage(bundle) else None
-        figures = [
-            {key: file.get(key) for key in ("quant", "sha256", "kl", "exact_match", "metrics", "fidelity")}
-            for file in (report or {}).get("files", ())
-        ]
-        adapter = next((each for each in release.artifacts if each.startswith(("train/", "adapter/"))), None)
-        described = {"number": number, "created": release.created, "output": release.output, "files": figures}
+        verdict = records.report(store, release)
         listed.append(
-            described
-            | {
-                "tuning": (report or {}).get("tuning", "unmeasured"),
-                "adapter": adapter,
-                "kept": bool(report),
-                "current": release == live,
-            }
+            {"number": number, "created": release.created, "output": release.output, "adapter": release.adapter}
+            | {"files": file_figures(verdict or Verdict()), "tuning": (verdict or Verdict()).tuning}
+            | {"kept": bool(verdict), "current": release == live}
         )
     return listed
+
+
+def file_figures(verdict: Verdict) -> list[dict[str, Any]]:
+    shown = {"quant", "sha256", "kl", "exact_match", "metrics", "fidelity"}
+    return [file.model_dump(include=shown) for file in verdict.files]

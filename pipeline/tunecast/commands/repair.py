@@ -28,17 +28,17 @@ def repair(file: Path, source: str, output: Path) -> Result:
     model = find_model(source)
     assert model.folder
     found = definition.read(model.folder, model.name)
-    chat, rows = Chat(found), header.embedding_rows or len(header.get(fields.TOKENS, ())) or found.size
-    _refuse_foreign(header, chat, rows, model.name)
+    chat, vocab_size = Chat(found), header.vocab_size or len(header.get(fields.TOKENS, ())) or found.size
+    _refuse_foreign(header, chat, vocab_size, model.name)
     found.template = found.template or header.get(fields.TEMPLATE)
     kept = header.changed({}, without=("tokenizer.chat_template", fields.EOM, *fields.ROLE_KEYS.values()))
     output.parent.mkdir(parents=True, exist_ok=True)
     draft = output.with_name(f".{output.name}.partial")
     try:
         with workbench() as (runtime, folder):
-            mended = resolve.resolve(chat, rows, kept, runtime, folder / "log")
+            mended = resolve.resolve(chat, vocab_size, kept, runtime, folder / "log")
             size_key = f"{header.get('general.architecture')}.vocab_size"
-            headers.write(mended.changed({size_key: rows} if size_key in header.fields else {}), draft)
+            headers.write(mended.changed({size_key: vocab_size} if size_key in header.fields else {}), draft)
             result = Result(name=output.name)
             result.extend(any_file.check_text(headers.read(draft), chat, runtime, folder / "log"))
             if header.tensors:
@@ -55,24 +55,26 @@ def repair(file: Path, source: str, output: Path) -> Result:
     return concluded(result, output)
 
 
-def _refuse_foreign(header: Header, chat: Chat, rows: int, name: str) -> None:
+def _refuse_foreign(header: Header, chat: Chat, vocab_size: int, name: str) -> None:
     size = chat.definition.size
     problem = None
-    if size > rows:
-        problem = f"it has {size:,} tokens, and the embedding has only {rows:,} rows"
+    if size > vocab_size:
+        problem = f"it has {size:,} tokens, and the embedding has only {vocab_size:,} rows"
     elif header.get(fields.TOKENS):
         present = len(header.get(fields.TOKENS))
         wrong = [token for token in metadata.differing_tokens(header, chat) if token < present]
         ordinary = [token for token in wrong if token not in chat.added]
         unknown = [
-            text for text in header.get(fields.TOKENS)[size:rows] if not text.startswith(("[PAD", "<dummy", "<unused"))
+            text
+            for text in header.get(fields.TOKENS)[size:vocab_size]
+            if not text.startswith(("[PAD", "<dummy", "<unused"))
         ]
         if len(ordinary) > MOST_FOREIGN_TOKENS * size:
             problem = f"{len(wrong):,} of its {size:,} tokens differ from the file's"
         elif unknown:
             problem = f"the file has {len(unknown):,} more token(s), such as {unknown[0]!r}, that would be lost"
-    elif rows - size > MOST_SPARE_ROWS:
-        problem = f"it has {size:,} tokens for {rows:,} embedding rows"
+    elif vocab_size - size > MOST_SPARE_ROWS:
+        problem = f"it has {size:,} tokens for {vocab_size:,} embedding rows"
     if problem:
         raise InputError(
             f"The tokenizer of {name} does not belong to these weights: {problem}. Name the one they were trained with."

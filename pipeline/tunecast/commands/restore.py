@@ -25,7 +25,7 @@ def restore(config: Config, number: int) -> None:
         if merged and (not (holder := store.find(listed[merged[0]]["artifact"])) or store.damage(holder)):
             progress.say("The merged folder was scratch and has been freed, so the release comes back without it.")
             bundle.manifest.facts["listed"] = {name: entry for name, entry in listed.items() if name not in merged}
-        for warning in output.deliver(store, bundle, config.output):
+        for warning in output.deliver(store, bundle, config.output, config.name, output.release_in(config.output)):
             progress.say(warning)
         kept = release.model_dump(include={"name", "bundle", "artifacts"})
         again = records.Release(**kept, output=str(config.output), first_output=release.project)

@@ -29,7 +29,8 @@ def execute(source: ConfigSource, overrides: Sequence[str], request: Request, ki
             request = dataclasses.replace(request, may_train=False, adapter_id=adapter_id)
         run = kind(config, request)
         result = run.result
-        begun.extend([result] * (not request.only_cached))
+        if not request.only_cached:
+            begun.append(result)
         run.walk(pipeline)
         if run.error:
             raise run.error

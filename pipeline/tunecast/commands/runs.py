@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from tunecast.checks import paired, scores
+from tunecast.commands.releases import file_figures
 from tunecast.config.schema import Config
+from tunecast.evaluation import compare
+from tunecast.evaluation.figures import figures
+from tunecast.outcome import Comparison, Figures, Verdict
 from tunecast.stages import recorded
-from tunecast.stages.judge import Judge
 from tunecast.stages.phase import TrainPhase
 from tunecast.stages.reference import Summary
 from tunecast.stages.train import Train
@@ -39,49 +41,40 @@ def runs(config: Config | None) -> list[dict[str, Any]]:
 
 def _described(store: Store, training: Artifact, record: records.RunRecord | None) -> dict[str, Any]:
     manifest, roles = training.manifest, record.artifacts if record else {}
-    settings = {
-        name.replace("settings.", "train."): value
-        for name, value in manifest.inputs.items()
-        if name.startswith("settings.")
-    }
-    settings |= {
-        name.replace("objective.", "phase."): value
-        for name, value in manifest.inputs.items()
-        if name.startswith("objective.")
-    }
+    settings = _renamed(manifest.inputs, "settings.", "train.") | _renamed(manifest.inputs, "objective.", "phase.")
     if record:
-        settings |= {"phases": len(record.config["phases"])} if manifest.kind == TrainPhase.kind else {}
-        data = {
-            f"data.{key}": value for key, value in record.config.get("data", {}).items() if key not in ("train", "eval")
+        config, version = record.config, "".join(each[:6] for each in record.dataset[:1])
+        train = {
+            key: value for key, value in config.get("train", {}).items() if key in ("max_length", "train_on_prompt")
         }
-        version = "".join(each[:6] for each in record.dataset[:1])
-        settings |= {
-            "model": record.config.get("model"),
-            "data.train": f"{recorded.dataset_place(record.config)} #{version}",
-            **data,
-        }
-        settings |= {f"tokenizer.{key}": value for key, value in record.config.get("tokenizer", {}).items()}
-        settings |= {
-            f"train.{key}": value
-            for key, value in record.config.get("train", {}).items()
-            if key in ("max_length", "train_on_prompt")
-        }
-    found: dict[str, Any] = {
-        "id": manifest.id,
-        "name": record and record.name,
-        "created": manifest.created,
-        "seconds": manifest.seconds,
-    }
-    found |= {"settings": settings, "tuning": "unmeasured", "loss": None, "exact_match": None, "metrics": {}, "rows": 0}
+        settings |= {"phases": len(config["phases"])} if manifest.kind == TrainPhase.kind else {}
+        settings |= _renamed(config.get("data", {}), "", "data.") | _renamed(train, "", "train.")
+        settings |= _renamed(config.get("tokenizer", {}), "", "tokenizer.")
+        settings |= {"model": config.get("model"), "data.train": f"{recorded.dataset_place(config)} #{version}"}
+        settings.pop("data.eval", None)
+    found = {"id": manifest.id, "name": record and record.name, **manifest.model_dump(include={"created", "seconds"})}
+    verdict = records.verdict(store, manifest.id) or _older_verdict(store, manifest.id, roles)
+    trained = verdict.models.get("trained", Figures())
+    compared = {each.metric: each.after for each in verdict.comparisons if each.metric != compare.LOSS}
+    found |= {"settings": settings, "tuning": verdict.tuning, "metrics": trained.metrics or compared}
+    found |= trained.model_dump(include={"loss", "exact_match", "rows"})
+    return found | {"files": file_figures(verdict)}
+
+
+def _renamed(values: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    return {new + name.removeprefix(old): value for name, value in values.items() if name.startswith(old)}
+
+
+def _older_verdict(store: Store, adapter: str, roles: dict[str, str]) -> Verdict:
+    """Up to ac9081c a verdict was stored only with a release, and otherwise in parts."""
+    for release in reversed(records.releases(store)):
+        if release.adapter == adapter and (published := records.report(store, release)):
+            return published
+    verdict = Verdict(models={"trained": Figures()})
     if "reference" in roles and (reference := store.find(roles["reference"])) and not store.damage(reference):
-        found |= scores.figures(Summary.of(reference).trained).model_dump(include={"loss", "exact_match", "rows"})
-    if "tuning" in roles and (judged := store.find(roles["tuning"])):
-        facts = Judge.read(judged).facts
-        found |= {
-            "metrics": facts.means["trained"],
-            "tuning": paired.tuning(facts.comparisons, list(facts.means["trained"])),
-        }
-        found |= next(
-            ({"loss": each.after, "rows": each.rows} for each in facts.comparisons if each.metric == paired.LOSS), {}
-        )
-    return found
+        verdict.models["trained"] = figures(Summary.at(reference.path).trained)
+    if "tuning" in roles and (scored := store.find(roles["tuning"])):
+        verdict.comparisons = [Comparison(**each) for each in scored.manifest.facts["comparisons"]]
+        verdict.models["trained"].metrics = means = scored.manifest.facts["means"]["trained"]
+        verdict.tuning = compare.tuning(verdict.comparisons, list(means))
+    return verdict

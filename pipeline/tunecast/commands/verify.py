@@ -5,18 +5,20 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunecast.checks import any_file, metadata, scores
+from tunecast.checks import any_file, metadata
 from tunecast.config.load import HUB_ID
 from tunecast.config.quants import QUANTS
 from tunecast.config.sections import LlamaCppSettings
 from tunecast.engine.worker import Worker
 from tunecast.errors import InputError
+from tunecast.evaluation import figures as distance
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.header import Damaged, Header
+from tunecast.llamacpp.server import Gguf
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.llamacpp.tools import Tools
 from tunecast.model import config_files
-from tunecast.model.base import Base
+from tunecast.model.base import Base, Model
 from tunecast.outcome import Figures, FileResult, Findings
 from tunecast.results import Result
 from tunecast.sources import models
@@ -96,14 +98,15 @@ def _compare_probabilities(
     file: Path, header: Header, model: ModelSource, runtime: Runtime, folder: Path, findings: Findings
 ) -> Figures:
     weights, log = model.weights(fetch=True), folder / "log"
-    rows = header.embedding_rows or 0
-    stage = RecordReference(None, Base(weights, "16bit"), rows, weights, None, (), 0, 128, REFERENCE_MINUTES)
+    stage = RecordReference(
+        Model(Base(weights, "16bit"), header.vocab_size or 0), weights, None, (), 0, 128, REFERENCE_MINUTES
+    )
     with contextlib.closing(Worker("model", log)) as worker:
         worker.run(stage, folder, log)
     standard = Standard(Content("", folder / "reference.json"), None, weights, 100, 128)
     measured, quant = Measured(), quant_of(header)
-    Verify(Content("", file), quant, standard, runtime).measure(measured, log)
-    verdict = scores.judge(measured.merged, QUANTS.get(quant, QUANTS["Q2_K"]).max_kl, model.name)
+    Verify(Gguf(Content("", file), runtime), quant, standard).measure(measured, log)
+    verdict = distance.check_probabilities(measured.merged, QUANTS.get(quant, QUANTS["Q2_K"]).max_kl, model.name)
     advice = (
         ". These are not that model's weights. For a fine-tune, compare with its merged model or its tokenizer folder."
     )
@@ -112,7 +115,7 @@ def _compare_probabilities(
         None if verdict.checks[0].passed else verdict.checks[0].detail + advice,
         verdict.checks[0].detail,
     )
-    return scores.figures(measured.merged)
+    return distance.figures(measured.merged)
 
 
 def concluded(result: Result, file: Path) -> Result:

@@ -94,7 +94,7 @@ def _read(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} line {line} is not UTF-8 text. Save it as UTF-8.") from error
     except yaml.YAMLError as error:
         cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        tab = " YAML takes no tabs there: use spaces." * ("'\\t'" in cause)
+        tab = " YAML takes no tabs there: use spaces." if "'\\t'" in cause else ""
         raise InputError(f"{file} is not valid YAML: {cause[:400]}{tab}") from error
     if not isinstance(settings, dict):
         raise InputError(f"{file} must hold settings such as `model:` and `data:`. `tunecast init DATA` writes them.")
@@ -318,7 +318,7 @@ def _nearest(path: list[str]) -> str:
 
     def likeness(key: str) -> float:
         home, _, leaf = key.rpartition(".")
-        return difflib.SequenceMatcher(None, path[-1].lower(), leaf).ratio() + 0.15 * (home == section)
+        return difflib.SequenceMatcher(None, path[-1].lower(), leaf).ratio() + (0.15 if home == section else 0)
 
     sources = [f"{section}.{key}" for key in Source.model_fields] if section in ("data.train", "data.eval") else []
     return max(sources or setting_names(Config), key=likeness)

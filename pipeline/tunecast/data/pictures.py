@@ -13,7 +13,7 @@ from tunecast.data.shapes import CHAT_COLUMNS, Conversation, Shapes, as_object, 
 from tunecast.errors import InputError
 from tunecast.sources.tables import DataFile
 from tunecast.store.hashing import digest
-from tunecast.vision.album import Album, name_of
+from tunecast.vision.image_store import ImageStore, name_of
 
 PLACE = "<image>"
 LISTS = ("images", "image")
@@ -82,13 +82,13 @@ def content_of(image: Any, folder: Path) -> bytes:
         raise BadRow(f"its image {image[:80]} cannot be read: {error}") from error
 
 
-def reader(shapes: Shapes, album: Album, folder: Path) -> Callable[[Any], Conversation | str]:
+def reader(shapes: Shapes, image_store: ImageStore, folder: Path) -> Callable[[Any], Conversation | str]:
     """An image with no `PLACE` of its own goes before the first question."""
 
     def marker(image: Any) -> str:
         content = content_of(image, folder)
         try:
-            return album.add(content)
+            return image_store.add(content)
         except InputError as error:
             raise BadRow(
                 f"its image{f' {image[:200]}' if isinstance(image, str) else ''} cannot be used: {error}"

@@ -1,4 +1,4 @@
-"""Rows that judge answers: a chosen one beside a rejected one, or one answer marked good or bad."""
+"""Preference rows: a chosen answer beside a rejected one, or one answer marked good or bad."""
 
 import re
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _QUESTIONS = dict(reversed(PAIRS))
 
 
 @dataclass(frozen=True)
-class Judged(Conversation):
+class Preference(Conversation):
     """It ends in the chosen answer, or the marked one."""
 
     rejected: Conversation | None = None
@@ -24,7 +24,7 @@ class Judged(Conversation):
 
 
 @dataclass(frozen=True)
-class Judging:
+class PreferenceColumns:
     """The settings that map a table's columns, beyond those of `Columns`."""
 
     chosen: str | None = None
@@ -35,16 +35,16 @@ class Judging:
 class Preferences(Shapes):
     """Pairs and, with `marked`, single answers too."""
 
-    def __init__(self, columns: Columns, judging: Judging, marked: bool) -> None:
+    def __init__(self, columns: Columns, preference_columns: PreferenceColumns, marked: bool) -> None:
         super().__init__(Columns(columns.system))
         self.marked = marked
-        given = {"prompt": columns.prompt, "completion": columns.response, **vars(judging)}
+        given = {"prompt": columns.prompt, "completion": columns.response, **vars(preference_columns)}
         settings = {"completion": "response"}
         self.mapping = {
             name: Pattern(f"The phase's {settings.get(name, name)}", text) for name, text in given.items() if text
         }
 
-    def _refuse_judged(self, row: dict[str, Any]) -> None:
+    def _refuse_preferences(self, row: dict[str, Any]) -> None:
         pass
 
     def fits(self, names: Iterable[str]) -> bool:
@@ -61,15 +61,14 @@ class Preferences(Shapes):
             if missing := pattern.missing(names):
                 return InputError(f"{pattern.setting} uses {{{missing[0]}}}, but {file} has no such column.\n{columns}")
         wanted = "prompt, response and label" if self.marked else "prompt, chosen and rejected"
-        other = " Single answers marked good or bad take the method kto." * bool(set(map(plain, names)) & set(MARKS))
+        other = " Single answers marked good or bad take the method kto." if set(map(plain, names)) & set(MARKS) else ""
         return InputError(
             f"{file} has no {'marked answers' if self.marked else 'chosen and rejected answers'}. {columns}\n"
             f'Map them in the phase with {wanted}, as in prompt: "{{{(names or ["question"])[0][:40]}}}".'
-            + other
-            * (not self.marked)
+            + (other if not self.marked else "")
         )
 
-    def read(self, row: Any) -> Judged:
+    def read(self, row: Any) -> Preference:
         if not isinstance(row := as_object(row), dict):
             raise BadRow("it is not an object with named fields")
         if all(isinstance(value, str) and plain(value) == plain(name) for name, value in row.items()):
@@ -79,11 +78,11 @@ class Preferences(Shapes):
         row = {name: value for name, value in row.items() if plain(name) not in replaced} | mapped
         if self.marked and not set(map(plain, row)) >= set(SIDES):
             shaped = self._conversation(row)
-            return Judged(shaped.messages, shaped.tools, good=_is_good(row))
+            return Preference(shaped.messages, shaped.tools, good=_is_good(row))
         chosen, rejected = (self._conversation(_answered(row, side)) for side in SIDES)
         if chosen.messages[:-1] != rejected.messages[:-1]:
             raise BadRow("chosen and rejected differ before their last answer")
-        return Judged(chosen.messages, chosen.tools, rejected)
+        return Preference(chosen.messages, chosen.tools, rejected)
 
     def _conversation(self, row: dict[str, Any]) -> Conversation:
         shaped = super().read(row)

@@ -59,7 +59,7 @@ class Questions(Shapes):
         answer = next(answer for question, answer in PAIRS if question == column)
         return super().read(_with(row, answer, UNANSWERED))
 
-    def _refuse_judged(self, row: dict[str, Any]) -> None:
+    def _refuse_preferences(self, row: dict[str, Any]) -> None:
         pass
 
     def _mapped(self, names: Iterable[str]) -> bool:

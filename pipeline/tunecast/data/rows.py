@@ -18,8 +18,8 @@ from tunecast.outcome import DroppedRow
 from tunecast.sources.tables import DataFile
 from tunecast.store.hashing import digest
 from tunecast.tokenizer.chat import Chat
-from tunecast.vision.album import Album
-from tunecast.vision.sight import has_images
+from tunecast.vision.image_processor import has_images
+from tunecast.vision.image_store import ImageStore
 
 MOST_LISTED = 1000
 ROWS_TO_RECOGNISE = 20
@@ -46,9 +46,9 @@ class Walk:
         max_length: int,
         strict: bool = False,
         all_trained: bool = False,
-        album: Album | None = None,
+        image_store: ImageStore | None = None,
     ) -> None:
-        self.all_trained, self.album = all_trained, album
+        self.all_trained, self.image_store = all_trained, image_store
         self.chat, self.shapes, self.max_length, self.strict = chat, Shapes(columns), max_length, strict
         self.dropped: list[DroppedRow] = []
         self.dropped_count = 0
@@ -65,11 +65,15 @@ class Walk:
         kept, dropped_before = 0, self.dropped_count
         first_drop = None
         for source in sources:
-            read = pictures.reader(self.shapes, self.album, source.file.path.parent) if self.album else self.shapes.read
+            read = (
+                pictures.reader(self.shapes, self.image_store, source.file.path.parent)
+                if self.image_store
+                else self.shapes.read
+            )
             for line, cells in self._recognised(source):
                 try:
                     shaped = read(cells)
-                    if not self.album and pictures.listed(cells):
+                    if not self.image_store and pictures.listed(cells):
                         self._remark(UNSEEN, f"{source.label} line {line}")
                     encoded = self._encode(shaped) if kept < most else unencoded(shaped)
                 except BadRow as error:
@@ -112,7 +116,7 @@ class Walk:
         found = [f"{count:,} row(s) {what}; the first is {self._first[what]}." for what, count in self._remarks.items()]
         if self.dropped:
             named = "".join(f"\n  {each.reason}" for each in self.dropped[:5])
-            more = "\n  `tunecast preview` lists more." * (self.dropped_count > 5)
+            more = "\n  `tunecast preview` lists more." if self.dropped_count > 5 else ""
             found.insert(0, f"{self.dropped_count:,} row(s) are left out:{named}{more}")
         return found
 

@@ -98,7 +98,7 @@ class Shapes:
         if self.patterns:
             asked, answered = self.patterns["prompt"].fill(row), self.patterns["response"].fill(row)
             return self._finish([_turn("user", asked), _turn("assistant", answered)], None, None)
-        self._refuse_judged(row)
+        self._refuse_preferences(row)
         given = {plain(name) for name, value in row.items() if value not in (None, "")}
         named = set(map(plain, row))
         if column := next((name for name in CHAT_COLUMNS if name in given), None):
@@ -112,7 +112,7 @@ class Shapes:
         system = cell(row, "system") or cell(row, "system prompt")
         return self._finish(turns, system, cell(row, "tools") or cell(row, "functions"))
 
-    def _refuse_judged(self, row: dict[str, Any]) -> None:
+    def _refuse_preferences(self, row: dict[str, Any]) -> None:
         if all(cell(row, side) for side in SIDES):
             raise InputError(_for_a_phase("it holds chosen and rejected answers", "dpo"))
         marks = {as_text(cell(row, name)).strip().lower() for name in MARKS}
@@ -149,7 +149,7 @@ def read_tools(tools: Any) -> list[Message]:
 def left_open(value: Any, column: str, answer: str) -> list[Any]:
     """A row's turns, with `answer` after them unless they end in one."""
     turns = _structure(value, column)
-    return turns + [_turn("assistant", answer)] * (not turns or _message(turns[-1])["role"] != "assistant")
+    return turns + ([_turn("assistant", answer)] if not turns or _message(turns[-1])["role"] != "assistant" else [])
 
 
 def as_object(row: Any) -> Any:

@@ -26,7 +26,7 @@ def reason(inputs: dict[str, Any], earlier: Artifact | None) -> str:
 
 
 def _change(name: str, before: Any, now: Any) -> str:
-    name = re.sub(r"^(library|settings|standard|exam|about|serving|columns)\.", "", name)
+    name = re.sub(r"^(library|settings|standard|eval_set|about|serving|columns)\.", "", name)
     if listed := re.match(r"(\w+)\.\d+\.", name):
         return f"{listed[1]} files changed".removeprefix("entries ")
     shown = ["unset" if value is None else str(value) for value in (before, now)]

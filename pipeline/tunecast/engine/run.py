@@ -14,9 +14,9 @@ from tunecast.engine.stage import SPENT, F, Facts, Keep, Made, Stage, version
 from tunecast.engine.worker import Worker
 from tunecast.errors import InputError, StageError, TunecastError
 from tunecast.llamacpp.tools import Tools
-from tunecast.outcome import StageResult
+from tunecast.outcome import Findings, StageResult, Verdict
 from tunecast.results import Result
-from tunecast.store import disks, files, records
+from tunecast.store import disks, files, output, records
 from tunecast.store.artifacts import Artifact, Manifest, Store
 from tunecast.store.content import Content, contents
 
@@ -76,6 +76,9 @@ class Run:
         self.config, self.request = config, request
         self.store, self.tools = Store(read_only=not self.works), Tools(config.llamacpp)
         self.result = Result(name=config.name)
+        """For the caller. Steps add to it through `show`, `warn` and `add_checks`, and never read it."""
+        self.found_release = output.release_in(config.output)
+        """What the output folder held when the run began."""
         self.step = StageResult(name="", status="pending")
         self.error: TunecastError | OSError | None = None
         self.finished = False
@@ -103,7 +106,8 @@ class Run:
 
     def enter(self, step: StageResult, trails: bool) -> None:
         self.step = step
-        self._order += [step.name] * (step.name not in ("", *self._order))
+        if step.name not in ("", *self._order):
+            self._order.append(step.name)
         self.finished |= not (trails or self.reaches(step.name))
 
     def reaches(self, name: str) -> bool:
@@ -150,6 +154,23 @@ class Run:
         """Make sure that a scratch artifact's files are there, for a reader that is not a stage."""
         self._restore(artifact.manifest.id)
 
+    def show(self, verdict: Verdict | None = None, **fields: Any) -> None:
+        """Puts the verdict so far, or other fields, in the result."""
+        for name, value in (dict(verdict or ()) | fields).items():
+            setattr(self.result, name, value)
+
+    def warn(self, *warnings: str) -> None:
+        self.result.warn(*warnings)
+
+    def add_checks(self, findings: Findings, file: str | None = None, marks_step: bool = True) -> None:
+        self.result.extend(findings, file)
+        if findings.failures and marks_step:
+            self.note(self.step.model_copy(update={"status": "failed", "reason": findings.failures[0].detail}))
+
+    def report(self, verdict: Verdict) -> Result:
+        """A verdict, with the stages, checks and warnings that led to it."""
+        return self.result.model_copy(update=dict(verdict), deep=True)
+
     def tell(self, warning: str) -> None:
         """A warning that should not wait for the end of the run."""
         if self.works and warning not in self.result.warnings:
@@ -164,7 +185,8 @@ class Run:
                 if known.status == "cached" or entry.status == "failed":
                     known.status, known.reason = entry.status, entry.reason
                 return
-        self.result.stages += [entry.model_copy()] * bool(entry.name)
+        if entry.name:
+            self.result.stages.append(entry.model_copy())
 
     def close(self) -> None:
         worker, self._worker = self._worker, None

@@ -6,12 +6,12 @@ import importlib.metadata
 import typing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, dataclass_transform
 
 from pydantic import BaseModel, ConfigDict
 
 from tunecast.store.artifacts import Artifact
-from tunecast.store.content import Content, describe
+from tunecast.store.content import Content, describe, unkeyed
 from tunecast.store.hashing import digest
 
 SPENT = "spent"
@@ -38,6 +38,7 @@ class Made(Artifact, Generic[F]):
     facts: F
 
 
+@dataclass_transform(frozen_default=True, field_specifiers=(unkeyed,))
 @dataclass(frozen=True)
 class Stage(Generic[F]):
     kind: ClassVar[str]
@@ -54,6 +55,10 @@ class Stage(Generic[F]):
     light: ClassVar[bool] = False
     """Whether it can run beside an idle worker. Any other stage gets the worker's memory first."""
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclass(frozen=True)(cls)
+
     def run(self, out: Path, log: Path) -> F:
         """Write the artifact's files into `out`, and return small facts for its manifest."""
         raise NotImplementedError
@@ -67,7 +72,7 @@ class Stage(Generic[F]):
 
     @classmethod
     def read(cls, artifact: Artifact) -> Made[F]:
-        [facts] = typing.get_args(cls.__orig_bases__[0])  # type: ignore[attr-defined]
+        [facts] = typing.get_args(cls.__orig_bases__[-1])  # type: ignore[attr-defined]
         return Made(artifact.manifest, artifact.path, facts.model_validate(artifact.manifest.facts))
 
     @functools.cached_property

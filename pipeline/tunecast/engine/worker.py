@@ -31,7 +31,7 @@ class Worker:
         self._stack = contextlib.ExitStack()
         ours, theirs = socket.socketpair()
         with theirs, log.open("a") as output:
-            command = [sys.executable, "-P", "-m", __name__, theirs.fileno()]
+            command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()", theirs.fileno()]
             self._process = self._stack.enter_context(
                 processes.child(command, output, {**ENVIRONMENT, **os.environ}, [theirs.fileno()], SECONDS_TO_SAVE)
             )
@@ -85,7 +85,7 @@ def _serve(line: Connection) -> None:
         line.send_bytes(pickle.dumps(reply))
 
 
-if __name__ == "__main__":
+def main() -> None:
     with contextlib.suppress(EOFError):
         _serve(Connection(int(sys.argv[1])))
     # Unloading torch takes a second, and there is nothing left to flush.

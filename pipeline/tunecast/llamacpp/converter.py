@@ -47,9 +47,11 @@ def convert(
     if family(config.get("model_type")).capped_unless_told and not config.get("final_logit_softcapping"):
         fields["{arch}.final_logit_softcapping"] = headers.Field.of(0.0)
     listed.write_text(json.dumps([[key, each.kind, each.value, each.item_kind] for key, each in fields.items()]))
-    eager = ["--no-lazy"] * (sum(file.stat().st_size for file in weight_files(folder)) < EAGER_BYTES)
+    eager = ["--no-lazy"] if sum(file.stat().st_size for file in weight_files(folder)) < EAGER_BYTES else []
     lines = _run(
-        converter, [_ENTRY, converter.folder, listed, folder, *_common(out, kind), *eager, *["--spend"] * spend], log
+        converter,
+        [_ENTRY, converter.folder, listed, folder, *_common(out, kind), *eager, *(["--spend"] if spend else [])],
+        log,
     )
     listed.unlink()
     if lost := next(filter(_LOST_DATA.search, lines), None):

@@ -78,7 +78,7 @@ class Header:
         return Header(fields, self.tensors)
 
     @property
-    def embedding_rows(self) -> int | None:
+    def vocab_size(self) -> int | None:
         return next((tensor.shape[-1] for tensor in self.tensors if tensor.name == "token_embd.weight"), None)
 
 

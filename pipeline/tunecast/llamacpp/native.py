@@ -87,7 +87,7 @@ class Build:
             return
         progress.say(f"Building llama.cpp for this machine, once, in the background. Log: {self._log}")
         jobs = max(1, min(psutil.cpu_count() or 1, memory.available() // 2**31))
-        options = [*OPTIONS, *["-DGGML_CUDA=ON"] * _with_cuda(), "-S", toolchain.source_folder()]
+        options = [*OPTIONS, *(["-DGGML_CUDA=ON"] if _with_cuda() else []), "-S", toolchain.source_folder()]
         command = ["sh", "-c", _SCRIPT, "sh", self._folder / "build", jobs, " ".join(toolchain.PROGRAMS), *options]
         self._process = self._stack.enter_context(
             processes.child(command, self._stack.enter_context(self._log.open("w")))

@@ -9,19 +9,21 @@ import secrets
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from tunecast import processes
 from tunecast.errors import CheckError, StageError, TunecastError
 from tunecast.llamacpp import header as headers
-from tunecast.llamacpp.eyes import MARKER, Eyes
 from tunecast.llamacpp.header import Header, Tensor
+from tunecast.llamacpp.projector import IMAGE_BATCH, MARKER, Projector
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.llamacpp.vocabulary import TOKENS
 from tunecast.sources.download import with_retries
 from tunecast.store import files
-from tunecast.vision.sight import has_images
+from tunecast.store.content import Content, KeyedAs
+from tunecast.vision.image_processor import has_images
 
 SECONDS_TO_LOAD = 1800
 MOST_SLOTS = 64
@@ -43,7 +45,7 @@ class _Silent(StageError):
 class Server:
     def __init__(self, port: int, key: str, slots: int) -> None:
         self.port, self.key, self.slots = port, key, slots
-        self.eyes: Eyes | None = None
+        self.projector: Projector | None = None
         self.reuses_prompts = True
         self.resizes = False
         """Whether images are left for llama.cpp to resize."""
@@ -107,11 +109,12 @@ class Server:
         return self._complete_by_steps(ids, limit)
 
     def _prompt(self, ids: Sequence[int]) -> Any:
-        if not (self.eyes and has_images(ids)):
+        if not (self.projector and has_images(ids)):
             return list(ids)
         # A prompt with images goes as text, to which the server adds BOS again.
         added = self.tokenize("", as_prompt=True)
-        return self.eyes.prompt(ids[len(added) * (list(ids[: len(added)]) == added) :], self.text, self.resizes)
+        own = ids[len(added) :] if list(ids[: len(added)]) == added else ids
+        return self.projector.prompt(own, self.text, self.resizes)
 
     def _complete_by_steps(self, ids: Sequence[int], limit: int) -> dict[str, Any]:
         written: list[int] = []
@@ -120,7 +123,7 @@ class Server:
             step = self.complete([*ids, *written], 1, grammar=self.forcing([]), n_probs=1)
             written.append(step["completion_probabilities"][0]["top_logprobs"][0]["id"])
             stopped = bool(_MARKER.search(self.text(written[-1:]))) and self.stops_at(written[-1])
-        content = self.text(written[: len(written) - stopped])
+        content = self.text(written[:-1] if stopped else written)
         return {"tokens": written, "content": content, "stop_type": "eos" if stopped else "limit"}
 
     def forcing(self, tokens: Sequence[int]) -> str:
@@ -149,7 +152,7 @@ def serve(
     longest: int = 256,
     rows: int = 1,
     options: Sequence[object] = (),
-    eyes: Eyes | None = None,
+    projector: Projector | None = None,
 ) -> Iterator[Server]:
     """Serve `model` for up to `rows` requests at a time, of up to `longest` tokens each."""
     context = longest + 8
@@ -161,8 +164,8 @@ def serve(
     # llama.cpp's threads spin while they wait, so more of them than there are free cores slows it many times over.
     command += ["-t", threads] if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() else []
     command += ["--jinja", "--no-webui", "--no-warmup", "--offline", "--cache-ram", 0, *options]
-    command += eyes.options if eyes else []
-    server.eyes = eyes
+    command += projector.options if projector else []
+    server.projector = projector
     # llama.cpp 9222 aborts when it is asked again what a recurrent layer has just read, as it cannot take a token back.
     with contextlib.suppress(TunecastError):
         server.reuses_prompts = not any(map(_RECURRENT.search, headers.read(model).fields))
@@ -178,6 +181,21 @@ def serve(
         lambda: _start(server, command, env, log), lambda error, _: 0 if isinstance(error, _Silent) else None
     ):
         yield server
+
+
+@dataclass(frozen=True)
+class Gguf:
+    """All that decides what a file computes in llama.cpp."""
+
+    file: Content
+    runtime: Runtime
+    lora: Content | None = None
+    projector: Annotated[Projector | None, KeyedAs("eyes")] = None
+
+    def serve(self, log: Path, longest: int, rows: int, *options: object) -> contextlib.AbstractContextManager[Server]:
+        lora = ["--lora", self.lora.path] if self.lora else []
+        longest = max(longest, IMAGE_BATCH) if self.projector else longest
+        return serve(self.runtime, self.file.path, log, longest, rows, [*options, *lora], self.projector)
 
 
 def _start(server: Server, command: list[object], env: dict[str, str], log: Path) -> contextlib.ExitStack:

@@ -40,7 +40,7 @@ LIBRARIES = {
 RUNTIME_VERSION = "9222"
 # Other builds are checked against the hashes in conda-forge's index.
 RUNTIME_SHA256 = {
-    ("linux-64", "cpu_mkl_h261e0c4_0"): "4d5b097a4996dc407c01f4ff3351a88e0763b392f8547f2b7fa16a18b049be2c",
+    ("linux-64", "cpu_mkl_h261e0c4_0"): "4d5b097a4996dc407c01f4ff3351a88e0763b392f8547f2b7fa16a18b049be2c"
 }
 PROGRAMS = ("llama-server", "llama-quantize", "llama-imatrix", "llama-tokenize")
 READY = ".tunecast-ready"

@@ -32,15 +32,15 @@ PRE_TOKENIZERS = (
 _PHI3 = re.compile(r"(phi)-?(3)", re.IGNORECASE)
 
 
-def token_table(chat: Chat, rows: int) -> tuple[list[str], list[int]]:
+def token_table(chat: Chat, vocab_size: int) -> tuple[list[str], list[int]]:
     """Texts and types for `rows` embedding rows. Spare rows are padded."""
     definition = chat.definition
-    if definition.size > rows:
+    if definition.size > vocab_size:
         raise InputError(
-            f"The tokenizer has {definition.size:,} tokens, but the embedding has only {rows:,} rows. "
+            f"The tokenizer has {definition.size:,} tokens, but the embedding has only {vocab_size:,} rows. "
             "Use the tokenizer that these weights were trained with."
         )
-    texts, types = [f"[PAD{index}]" for index in range(rows)], [spm.UNUSED] * rows
+    texts, types = [f"[PAD{index}]" for index in range(vocab_size)], [spm.UNUSED] * vocab_size
     for token_id, text in definition.tokens.items():
         # llama.cpp reads a token as a C string, so one with a NUL would turn into a duplicate and crash it.
         if text and "\0" not in text:
@@ -62,9 +62,9 @@ def _entry(chat: Chat, token_id: int, text: str) -> tuple[str, int]:
     return text if chat.byte_level or text.strip(SPACE) else " " * len(text), spm.USER_DEFINED
 
 
-def common_fields(chat: Chat, rows: int, end_of_turn: int | None) -> dict[str, Any]:
+def common_fields(chat: Chat, vocab_size: int, end_of_turn: int | None) -> dict[str, Any]:
     definition = chat.definition
-    texts, types = token_table(chat, rows)
+    texts, types = token_table(chat, vocab_size)
     if end_of_turn is not None:
         types[end_of_turn] = spm.CONTROL
     fields = {TOKENS: texts, TYPES: types, ADD_BOS: chat.adds_bos, ADD_EOS: False, TEMPLATE: definition.template}
@@ -75,7 +75,7 @@ def common_fields(chat: Chat, rows: int, end_of_turn: int | None) -> dict[str, A
     return fields | {EOT: end_of_turn}
 
 
-def variants(chat: Chat, rows: int, suggested: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def variants(chat: Chat, vocab_size: int, suggested: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Every way in which the runtime might run this tokenizer, the likeliest first. Ids decide among them."""
     definition = chat.definition
     merges = definition.graph["model"]["merges"]
@@ -86,8 +86,8 @@ def variants(chat: Chat, rows: int, suggested: dict[str, Any]) -> Iterator[dict[
     with_merges = {MODEL: "gemma4", PRE: "gemma4", MERGES: merges, SCORES: None, SPACE_PREFIX: False}
     if suggested.get(MODEL) == "gemma4":
         yield with_merges
-    scores = [float(piece.score) for piece in spm.parse(definition.sentencepiece or b"").pieces][:rows]
-    scores += [-1000.0] * (rows - len(scores))
+    scores = [float(piece.score) for piece in spm.parse(definition.sentencepiece or b"").pieces][:vocab_size]
+    scores += [-1000.0] * (vocab_size - len(scores))
     for prefix in (True, False) if definition.prefixes_space else (False,):
         yield {MODEL: "llama", PRE: "default", MERGES: None, SCORES: scores, SPACE_PREFIX: prefix}
     if suggested.get(MODEL) != "gemma4":

@@ -39,7 +39,7 @@ def _renamer(model: Any) -> Any:
     return rename
 
 
-def fitted(folder: Path, model: Any, out: Path) -> Path:
+def renamed_for(folder: Path, model: Any, out: Path) -> Path:
     """`folder` itself if its names are the model's, or else `out`, with a renamed copy.
 
     The copy leaves out what belongs to a tower that this model was built without.

@@ -1,17 +1,17 @@
-"""What is known of a base model without loading it."""
+"""What is known of a model without loading it."""
 
 import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel
 
 from tunecast.errors import InputError
 from tunecast.sources.models import read_settings
-from tunecast.store.content import Content, unkeyed
-from tunecast.vision.sight import Sight
+from tunecast.store.content import Content, KeyedAs, unkeyed
+from tunecast.vision.image_processor import ImageProcessor
 
 EXPANDED = ("fp8", "mxfp4", "mlx")
 """Forms of storage that are read as the 16-bit values that they stand for."""
@@ -27,8 +27,30 @@ class Base:
     form: Literal["nf4", "16bit"]
     double_quant: bool = False
     trust_remote_code: bool = unkeyed(default=False)
-    sight: Sight | None = None
-    """Set when it is given images."""
+    image_processor: Annotated[ImageProcessor | None, KeyedAs("sight")] = None
+
+    @property
+    def takes_images(self) -> bool:
+        return self.image_processor is not None
+
+    def thumbnails(self, text: str) -> list[str]:
+        return self.image_processor.image_store.thumbnails(text) if self.image_processor else []
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that decides what a model computes in PyTorch."""
+
+    base: Base
+    vocab_size: Annotated[int, KeyedAs("rows")]
+    """The embedding's rows, which new tokens may add to."""
+    adapter: Content | None = None
+
+    def on(self, base: Base) -> "Model":
+        return Model(base, self.vocab_size, self.adapter)
+
+    def without_adapter(self) -> "Model":
+        return Model(self.base, self.vocab_size)
 
 
 class Layout(BaseModel):
@@ -43,6 +65,10 @@ class Layout(BaseModel):
     tied: bool
     renamed: dict[str, str] = {}
     """The model's name for each stored tensor that transformers renames on loading."""
+
+    @classmethod
+    def load(cls, stored: Content) -> "Layout":
+        return cls.model_validate_json(stored.path.read_bytes())
 
     def name_of(self, stored: str) -> str:
         return self.renamed.get(canonical(stored), canonical(stored))

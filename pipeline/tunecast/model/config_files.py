@@ -12,11 +12,11 @@ from tunecast.sources.models import read_settings
 _LEFT_OUT = ("quantization_config", "quantization", "_name_or_path", "transformers_version", "_pre_quantization_dtype")
 
 
-def pinned(folder: Path, rows: int, dtype: str, tied: bool | None = None) -> dict[str, Any]:
+def pinned(folder: Path, vocab_size: int, dtype: str, tied: bool | None = None) -> dict[str, Any]:
     config = {key: value for key, value in read_settings(folder / "config.json").items() if key not in _LEFT_OUT}
     config = copy.deepcopy(config)
     text = text_config(config)
-    text |= dict.fromkeys(["vocab_size", *token_tables(text).values()], rows)
+    text |= dict.fromkeys(["vocab_size", *token_tables(text).values()], vocab_size)
     _spell_out_rope(text)
     for ours, older in family(text.get("model_type")).spelled_also.items():
         if ours in text:

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Family:
-    flat: bool = False
+    packs: bool = False
     """Its tokens meet only in ordinary attention and in `mixer`, so batches need no padding. Each is tested."""
     mixer: str | None = None
     """The class of its convolution or recurrence, which is given whole rows."""
@@ -30,25 +30,25 @@ class Family:
 
 
 _QWEN = {"num_local_experts": "num_experts"}
-_GEMMA3 = Family(flat=True, overflows_fp16=True, rowless_tokens=1, flat_rope=True)
-_GEMMA4 = Family(flat=True, overflows_fp16=True, capped_unless_told=True)
-_QWEN3_5 = Family(flat=True, mixer="Qwen3_5GatedDeltaNet", mlp="Qwen3_5MLP", overflows_fp16=True)
-_QWEN3_5_MOE = Family(flat=True, mixer="Qwen3_5MoeGatedDeltaNet", overflows_fp16=True, spelled_also=_QWEN)
+_GEMMA3 = Family(packs=True, overflows_fp16=True, rowless_tokens=1, flat_rope=True)
+_GEMMA4 = Family(packs=True, overflows_fp16=True, capped_unless_told=True)
+_QWEN3_5 = Family(packs=True, mixer="Qwen3_5GatedDeltaNet", mlp="Qwen3_5MLP", overflows_fp16=True)
+_QWEN3_5_MOE = Family(packs=True, mixer="Qwen3_5MoeGatedDeltaNet", overflows_fp16=True, spelled_also=_QWEN)
 FAMILIES = {
-    "llama": Family(flat=True, norm="LlamaRMSNorm", mlp="LlamaMLP"),
-    "mistral": Family(flat=True, norm="MistralRMSNorm", mlp="MistralMLP"),
-    "ministral3": Family(flat=True, norm="Ministral3RMSNorm", mlp="Ministral3MLP"),
-    "mixtral": Family(flat=True, norm="MixtralRMSNorm"),
-    "qwen2": Family(flat=True, norm="Qwen2RMSNorm", mlp="Qwen2MLP"),
-    "qwen3": Family(flat=True, norm="Qwen3RMSNorm", mlp="Qwen3MLP"),
-    "qwen3_moe": Family(flat=True, overflows_fp16=True, spelled_also=_QWEN),
+    "llama": Family(packs=True, norm="LlamaRMSNorm", mlp="LlamaMLP"),
+    "mistral": Family(packs=True, norm="MistralRMSNorm", mlp="MistralMLP"),
+    "ministral3": Family(packs=True, norm="Ministral3RMSNorm", mlp="Ministral3MLP"),
+    "mixtral": Family(packs=True, norm="MixtralRMSNorm"),
+    "qwen2": Family(packs=True, norm="Qwen2RMSNorm", mlp="Qwen2MLP"),
+    "qwen3": Family(packs=True, norm="Qwen3RMSNorm", mlp="Qwen3MLP"),
+    "qwen3_moe": Family(packs=True, overflows_fp16=True, spelled_also=_QWEN),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5_MOE,
     "qwen3_5_moe_text": _QWEN3_5_MOE,
     "qwen*": Family(spelled_also=_QWEN),
     "gemma": Family(always_tied=True),
-    "gemma2": Family(flat=True, always_tied=True),
+    "gemma2": Family(packs=True, always_tied=True),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "gemma3*": Family(overflows_fp16=True, rowless_tokens=1, flat_rope=True),
@@ -57,14 +57,14 @@ FAMILIES = {
     "gemma4*": Family(overflows_fp16=True, capped_unless_told=True),
     "glm4_moe": Family(overflows_fp16=True),
     "gpt_oss": Family(overflows_fp16=True),
-    "granite": Family(flat=True, norm="GraniteRMSNorm", mlp="GraniteMLP"),
-    "granitemoehybrid": Family(flat=True, mixer="GraniteMoeHybridMambaLayer", norm="GraniteMoeHybridRMSNorm"),
-    "lfm2": Family(flat=True, mixer="Lfm2ShortConv", norm="Lfm2RMSNorm"),
-    "olmo2": Family(flat=True, mlp="Olmo2MLP"),
-    "olmo3": Family(flat=True, mlp="Olmo3MLP", flat_rope=True),
-    "smollm3": Family(flat=True, norm="SmolLM3RMSNorm", mlp="SmolLM3MLP"),
-    "phi3": Family(flat=True, norm="Phi3RMSNorm"),
-    "gpt2": Family(flat=True, spelled_also={"n_positions": "n_ctx"}),
+    "granite": Family(packs=True, norm="GraniteRMSNorm", mlp="GraniteMLP"),
+    "granitemoehybrid": Family(packs=True, mixer="GraniteMoeHybridMambaLayer", norm="GraniteMoeHybridRMSNorm"),
+    "lfm2": Family(packs=True, mixer="Lfm2ShortConv", norm="Lfm2RMSNorm"),
+    "olmo2": Family(packs=True, mlp="Olmo2MLP"),
+    "olmo3": Family(packs=True, mlp="Olmo3MLP", flat_rope=True),
+    "smollm3": Family(packs=True, norm="SmolLM3RMSNorm", mlp="SmolLM3MLP"),
+    "phi3": Family(packs=True, norm="Phi3RMSNorm"),
+    "gpt2": Family(packs=True, spelled_also={"n_positions": "n_ctx"}),
 }
 """By `model_type`. The first pattern that matches counts."""
 
@@ -78,5 +78,7 @@ def family(model_type: str | None) -> Family:
 
 def token_tables(text_config: Mapping[str, Any]) -> dict[str, str]:
     """Those of `TOKEN_TABLES` that grow with this model's vocabulary."""
-    rows = text_config.get("vocab_size")
-    return {name: setting for name, setting in TOKEN_TABLES.items() if rows and text_config.get(setting) == rows}
+    vocab_size = text_config.get("vocab_size")
+    return {
+        name: setting for name, setting in TOKEN_TABLES.items() if vocab_size and text_config.get(setting) == vocab_size
+    }

@@ -16,9 +16,10 @@ from transformers import conversion_mapping, core_model_loading
 from transformers.pytorch_utils import Conv1D
 
 from tunecast.errors import InputError
-from tunecast.model import adapter_names, by_layer, families, nf4, seeing
+from tunecast.model import adapter_names, by_layer, families, nf4, vision_inputs
 from tunecast.model.base import EXPANDED, Base, Layout, canonical
 from tunecast.model.families import family
+from tunecast.model.hardware import Device
 from tunecast.model.weights import Checkpoint, with_rows
 
 
@@ -42,12 +43,12 @@ def _auto_class(config: Any, whole: bool = False) -> Any:
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
         config, "auto_map", ()
     )
-    seeing = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
-    if not (causal or seeing):
+    multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    if not (causal or multimodal):
         raise InputError(f"The architecture {config.model_type} is not a causal language model.")
     return (
         transformers.AutoModelForImageTextToText
-        if seeing and (whole or not causal)
+        if multimodal and (whole or not causal)
         else transformers.AutoModelForCausalLM
     )
 
@@ -148,29 +149,22 @@ def _kept_in_16_bits(model: Any, checkpoint: Checkpoint) -> list[str]:
     return [name for name in linear if f"{canonical(name)}.weight" not in packed]
 
 
-def load(
-    base: Base,
-    rows: int,
-    device: str,
-    dtype: torch.dtype,
-    packed: bool | None = None,
-    whole: bool = False,
-) -> Any:
+def load(base: Base, vocab_size: int, device: Device, packed: bool | None = None, whole: bool = False) -> Any:
     """`packed` keeps NF4 weights in 4 bits, as on a GPU.
 
     On a CPU they are expanded once: that is faster, and an evaluation pass there can repack a bitsandbytes
     layer for good, after which no gradient flows through it.
     """
-    packed, whole = device == "cuda" if packed is None else packed, whole or bool(base.sight)
+    packed, whole, dtype = device.is_gpu if packed is None else packed, whole or base.takes_images, device.dtype
     # cuDNN's attention builds a graph for each new shape, and nearly every batch has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
     folder, config = base.weights.path, read_config(base.weights.path, base.trust_remote_code)
     checkpoint, shape = Checkpoint.of_model(folder), skeleton(folder, base.trust_remote_code, whole)
     # Loaded as stored, because rounding to NF4 from another 16-bit type would give other values than the merge's.
     options = {"dtype": "auto", "weights_only": True, "output_loading_info": True, **_attention(config)}
-    options["device_map"] = {"": torch.cuda.current_device() if device == "cuda" else "cpu"}
+    options["device_map"] = {"": device.placement}
     known = family(config.model_type)
-    if device == "cpu" or (known.flat and not known.mixer):
+    if not device.is_gpu or (known.packs and not known.mixer):
         # transformers would fetch kernels from the Hub, and undo our fused layers at each `train()`.
         # They are left on where a GPU may have a recurrence to run, which is slow without them.
         options["use_kernels"] = False
@@ -214,7 +208,7 @@ def load(
     if not packed:
         model.is_loaded_in_4bit = model.is_quantized = False
         model.hf_quantizer = model.quantization_method = None
-    _resize(model, rows, token_tables(model))
+    _resize(model, vocab_size, token_tables(model))
     for module in model.modules():
         if hasattr(module, "scalar_embed_scale"):
             # Gemma's scale is rounded to the stored type on loading, and llama.cpp's is not.
@@ -222,42 +216,40 @@ def load(
     for parameter in model.parameters():
         if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):
             parameter.data = parameter.data.to(dtype)
-    if base.sight:
-        seeing.give_sight(model, base.sight)
+    if base.image_processor:
+        vision_inputs.attach_processor(model, base.image_processor)
     return model.requires_grad_(False)
 
 
-def _as_seen(model: Any, base: Base, rows: int) -> by_layer.AsSeen:
+def _as_seen(model: Any, base: Base, vocab_size: int) -> by_layer.AsSeen:
     layout = layout_of(model)
     rounded = nf4.rounded_modules(base, layout)
 
     def as_seen(name: str, weight: torch.Tensor) -> torch.Tensor:
         module, _, kind = canonical(name).rpartition(".")
         rounds = module in rounded and kind == "weight"
-        weight = with_rows(weight, rows) if module in (layout.embedding, layout.head) else weight
+        weight = with_rows(weight, vocab_size) if module in (layout.embedding, layout.head) else weight
         return nf4.as_training_saw(weight, module, layout, base) if rounds else weight.float()
 
     return as_seen
 
 
-def load_by_layer(base: Base, rows: int) -> Any:
+def load_by_layer(base: Base, vocab_size: int) -> Any:
     """A float32 model on the CPU whose decoder layers are read from disk for each pass, and dropped after it."""
     model = skeleton(base.weights.path, base.trust_remote_code, buffers=True)
-    by_layer.fill(model, Checkpoint.of_model(base.weights.path), _as_seen(model, base, rows), token_tables(model))
-    _resize(model, rows, [])
+    by_layer.fill(model, Checkpoint.of_model(base.weights.path), _as_seen(model, base, vocab_size), token_tables(model))
+    _resize(model, vocab_size, [])
     return model
 
 
 def defer(
-    model: Any, base: Base, rows: int, deferred: list[Any], place: Callable[[torch.Tensor], torch.Tensor]
+    model: Any, base: Base, vocab_size: int, deferred: list[Any], place: Callable[[torch.Tensor], torch.Tensor]
 ) -> dict[Any, by_layer.Reader]:
     """Fills a skeleton but for the `deferred` parameters. Returns what stands in for each, and its reader."""
-    parameters, as_seen = (
-        by_layer.Parameters(model, Checkpoint.of_model(base.weights.path)),
-        _as_seen(model, base, rows),
-    )
+    parameters = by_layer.Parameters(model, Checkpoint.of_model(base.weights.path))
+    as_seen = _as_seen(model, base, vocab_size)
     names = by_layer.give_values(model, parameters, as_seen, deferred, place)
-    _resize(model, rows, token_tables(model))
+    _resize(model, vocab_size, token_tables(model))
 
     def read(name: str) -> torch.Tensor:
         return as_seen(name, parameters.read(name))
@@ -270,7 +262,7 @@ def with_adapter(model: Any, folder: Path, trainable: bool = False) -> Any:
 
     with warnings.catch_warnings(), tempfile.TemporaryDirectory(prefix="tunecast-") as scratch:
         warnings.filterwarnings("error", "Found missing adapter keys")
-        folder = adapter_names.fitted(folder, model, Path(scratch))
+        folder = adapter_names.renamed_for(folder, model, Path(scratch))
         try:
             return peft.PeftModel.from_pretrained(
                 model, str(folder), is_trainable=trainable, torch_device=str(model.device)
@@ -294,8 +286,8 @@ def _expanded(module: Any, dtype: torch.dtype) -> torch.nn.Linear:
     return linear
 
 
-def _resize(model: Any, rows: int, tables: list[Any]) -> None:
+def _resize(model: Any, vocab_size: int, tables: list[Any]) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     for parameter in {embedding.weight, *head.parameters(), *(table.weight for table in tables)}:
-        parameter.data = with_rows(parameter.data, rows)
-    embedding.num_embeddings = head.out_features = model.config.get_text_config().vocab_size = rows
+        parameter.data = with_rows(parameter.data, vocab_size)
+    embedding.num_embeddings = head.out_features = model.config.get_text_config().vocab_size = vocab_size

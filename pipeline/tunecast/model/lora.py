@@ -11,7 +11,7 @@ import torch
 
 from tunecast.config.sections import Recipe
 from tunecast.errors import InputError
-from tunecast.model import loading, seeing
+from tunecast.model import loading, vision_inputs
 
 EVERY_LAYER, EXPERTS = "all-linear", "experts"
 UNLEARNED_BELOW = 0.2
@@ -78,8 +78,8 @@ def _refuse_unknown(model: Any, recipe: Recipe) -> None:
 
 def _left_alone(model: Any, vision: str | None) -> str | None:
     """Text never reaches a tower, and Mamba's kernels read two of its layers' weights without calling them."""
-    trained = {None: seeing.PROJECTOR, "all": f"{seeing.PROJECTOR}|{seeing.TOWER}"}.get(vision)
-    unless = f"(?!.*({trained}))" if trained and hasattr(model, "sight") else ""
+    trained = {None: vision_inputs.PROJECTOR, "all": f"{vision_inputs.PROJECTOR}|{vision_inputs.TOWER}"}.get(vision)
+    unless = f"(?!.*({trained}))" if trained and hasattr(model, "image_processor") else ""
     patterns = [rf"{unless}{re.escape(name)}\..*" for name in loading.towers(model)]
     for name, module in model.named_modules():
         if "Mamba" in type(module).__name__ and hasattr(module, "conv1d"):

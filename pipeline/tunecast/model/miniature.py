@@ -13,7 +13,7 @@ import torch
 from tunecast.model import by_layer, loading
 from tunecast.sources.models import read_settings
 
-ROWS = 320
+VOCAB_SIZE = 320
 SPARE_ROWS = 16
 """The last rows stand for the tokens that a config names."""
 _HEADS, _WIDTH = 4, 256
@@ -23,7 +23,7 @@ _QUERY_HEADS = re.compile(r"(swa_)?num_attention_heads(_per_layer)?|n_heads?|num
 _KEY_HEADS = re.compile(r"(swa_)?num_(global_)?(key_value|kv)_heads|kv_n_heads")
 _LAYER_NUMBERS = re.compile(r".*(_idxs|_indices|_indexes|_layer_ids)|(mlp_only|moe|kda|full_attn)_layers")
 _AT_MOST = {
-    r".*vocab_size(_per_layer_input|_base)?": ROWS,
+    r".*vocab_size(_per_layer_input|_base)?": VOCAB_SIZE,
     r".*(intermediate_size|ffn_hidden_size|ff_dim|n_inner|out_hidden_size).*": 128,
     r".*lora_rank|hidden_size_per_layer_input|(num_)?position_embeddings?(_size)?": 64,
     r"(moe_)?num_(local_)?experts|n_routed_experts": 8,
@@ -83,10 +83,8 @@ def _each(value: Any, change: Any) -> Any:
 
 def _narrowed(full: dict[str, Any]) -> dict[str, Any]:
     small: dict[str, Any] = {}
-    hidden, heads = (
-        _first(full, _HIDDEN),
-        None if "expand" in full and "num_heads" in full else _first(full, _QUERY_HEADS),
-    )
+    hidden = _first(full, _HIDDEN)
+    heads = None if "expand" in full and "num_heads" in full else _first(full, _QUERY_HEADS)
     divided = heads and hidden and hidden % heads == 0 and full.get("head_dim") in (None, hidden // heads)
     width = hidden // heads * min(heads, _HEADS) if heads and divided else min(hidden or 0, _WIDTH)
     inner = full.get("mamba_expand") or full.get("expand")
@@ -103,7 +101,7 @@ def _narrowed(full: dict[str, Any]) -> dict[str, Any]:
         elif most is not None:
             small[key] = _each(value, lambda size, most=most: min(size, most))
         elif re.search(r"_token_(ids?|index)$", key):
-            small[key] = _each(value, lambda token: token if token < 3 else ROWS - 1 - token % SPARE_ROWS)
+            small[key] = _each(value, lambda token: token if token < 3 else VOCAB_SIZE - 1 - token % SPARE_ROWS)
         elif key == "per_layer_config" and value:
             small[key] = {at: each | _narrowed(each) for at, each in value.items()}
     if "linear_num_value_heads" in full:

@@ -1,44 +1,186 @@
-"""The low-bit forms that checkpoints are published in, each expanded to the values that it stands for."""
+"""Runs a batch packed into one sequence: no padding, openings that rows share computed once, attention row by row."""
 
-import math
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+import transformers
+from torch.nn import functional
 
-_FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], device="cpu")
+from tunecast.data.packed import Tokens
+from tunecast.model import attention, head, padded
+from tunecast.model.families import family
 
-
-def _scale(stored: torch.Tensor) -> torch.Tensor:
-    """A byte stands for a power of two."""
-    return torch.exp2(stored.float() - 127) if stored.dtype == torch.uint8 else stored.float()
-
-
-def from_fp8(codes: torch.Tensor, scales: torch.Tensor, block: Sequence[int] | None) -> torch.Tensor:
-    """One scale serves the whole tensor, a row, or a block. The last block of each side may be cut."""
-    scales = _scale(scales)
-    scales = scales.view(*scales.shape, *[1] * (codes.ndim - scales.ndim))
-    for axis in range(-codes.ndim, 0):
-        if 1 < scales.shape[axis] < codes.shape[axis]:
-            width = block[axis] if block and axis >= -len(block) else math.ceil(codes.shape[axis] / scales.shape[axis])
-            scales = scales.repeat_interleave(width, axis).narrow(axis, 0, codes.shape[axis])
-    return codes.float().mul_(scales).bfloat16()
+_NAME = "tunecast_rows"
+_SPARE_AREA = 40 * 40
+"""Rows share an attention call while padding them to one length costs less than a call of this size."""
+_SHORT_ROW = 192
+"""On a CPU, torch's attention on fewer tokens than this trains faster in float32 than in bf16, by up to four times."""
 
 
-def from_mxfp4(blocks: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """gpt-oss's experts, stored as (expert, out, block, pair) and used as (expert, in, out)."""
-    experts, outputs, count, pairs = blocks.shape
-    values = torch.empty(experts, count * pairs * 2, outputs, dtype=torch.bfloat16)
-    for at, (codes, scale) in enumerate(zip(blocks, scales, strict=True)):
-        levels = _FP4[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()]
-        values[at] = levels.mul_(_scale(scale)[..., None]).flatten(1).T
-    return values
+@dataclass
+class Batch:
+    ids: torch.Tensor
+    positions: torch.Tensor
+    groups: list[torch.Tensor | slice]
+    """For each attention call, where its rows' tokens are in the packed sequence."""
+    places: torch.Tensor | None
+    """Where each packed token is in the joined results of those calls, unless they are already in order."""
+    predictors: torch.Tensor
+    """The packed tokens that precede a trained token, in the order of the rows."""
+
+    @staticmethod
+    def rows(states: torch.Tensor, group: torch.Tensor | slice) -> torch.Tensor:
+        if isinstance(group, slice):
+            return states[None, group]
+        return states.index_select(0, group.view(-1)).unflatten(0, group.shape)
+
+    def joined(self, results: list[torch.Tensor]) -> torch.Tensor:
+        joined = torch.cat(results) if len(results) > 1 else results[0]
+        return (joined if self.places is None else joined.index_select(0, self.places))[None].contiguous()
 
 
-def from_mlx(words: torch.Tensor, scales: torch.Tensor, biases: torch.Tensor, group: int) -> torch.Tensor:
-    """MLX packs each row's codes end to end, lowest bit first, with a scale and an offset for each group."""
-    stream, count = words.view(torch.uint8), scales.shape[-1] * group
-    starts = torch.arange(count) * (bits := stream.shape[-1] * 8 // count)
-    low, high = (stream[..., (starts // 8 + step).clamp(max=stream.shape[-1] - 1)].short() for step in (0, 1))
-    codes = ((low | high << 8) >> (starts % 8).short()) & (2**bits - 1)
-    values = codes.unflatten(-1, (-1, group)) * scales.float()[..., None] + biases.float()[..., None]
-    return values.flatten(-2).to(scales.dtype)
+def _lay_out(inputs: list[list[int]], share: bool) -> tuple[list[int], list[int], dict[int, list[int]]]:
+    """The packed ids and positions, and each row's places among them, longest row first."""
+    ids: list[int] = []
+    positions: list[int] = []
+    where: dict[int, list[int]] = {}
+    after: dict[tuple[int, int], int] = {}
+    for index in sorted(range(len(inputs)), key=lambda index: -len(inputs[index])):
+        place, where[index] = -1, []
+        for position, token in enumerate(inputs[index]):
+            place = after.setdefault((place, token), len(ids)) if share else len(ids)
+            if place == len(ids):
+                ids.append(token)
+                positions.append(position)
+            where[index].append(place)
+    return ids, positions, where
+
+
+def pack(rows: Sequence[Tokens], device: Any, share: bool = True) -> Batch:
+    """`share` must be off under dropout, which would otherwise drop the same values for every row."""
+    # A row's last token predicts nothing.
+    inputs = [row.ids[:-1] for row in rows]
+    ids, positions, where = _lay_out(inputs, share)
+    # Sharing makes attention gather its rows, which pays only if it spares a fair part of the tokens.
+    if not (shared := len(ids) < 0.98 * sum(map(len, inputs))):
+        ids, positions, where = _lay_out(inputs, share=False)
+    grouped: list[list[int]] = []
+    for index in where:
+        length = len(inputs[index])
+        if grouped and (longest := len(inputs[grouped[-1][0]])) ** 2 - length**2 < _SPARE_AREA and longest <= 256:
+            grouped[-1].append(index)
+        else:
+            grouped.append([index])
+
+    def tensor(values: Any) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.long, device=device)
+
+    groups: list[torch.Tensor | slice] = []
+    places, filled = [0] * len(ids), 0
+    for group in grouped:
+        longest = len(where[group[0]])
+        for index in group:
+            for offset, place in enumerate(where[index]):
+                places[place] = filled + offset
+            filled += longest
+        # Under causal attention, whatever pads the end of a row cannot affect it.
+        padded = [where[index] + [0] * (longest - len(where[index])) for index in group]
+        groups.append(tensor(padded) if shared or len(group) > 1 else slice(padded[0][0], padded[0][-1] + 1))
+    trained = [(index, at) for index, row in enumerate(rows) for at in range(1, len(row.ids)) if row.trained[at]]
+    return Batch(
+        tensor([ids]),
+        tensor([positions]),
+        groups,
+        None if places == list(range(filled)) else tensor(places),
+        tensor([where[index][at - 1] for index, at in trained]),
+    )
+
+
+def _fused_attention(q: Any, k: Any, v: Any, visible: Any, dropout: float, scale: float | None) -> torch.Tensor:
+    options: dict[str, Any] = {"is_causal": visible is None, "scale": scale, "enable_gqa": k.shape[1] != q.shape[1]}
+    if q.is_cpu and v.dtype == torch.bfloat16 and torch.is_grad_enabled():
+        with torch.autocast("cpu", enabled=False):
+            if q.shape[2] < _SHORT_ROW:
+                wide = (states.float() for states in (q, k, v))
+                return functional.scaled_dot_product_attention(*wide, visible, dropout, **options).to(v.dtype)
+            if visible is None and not dropout:
+                return attention.Causal.apply(q.to(v.dtype), k.to(v.dtype), v, scale or q.shape[3] ** -0.5)
+    return functional.scaled_dot_product_attention(q, k, v, visible, dropout, **options)
+
+
+def _attend(
+    module: Any, query: Any, key: Any, value: Any, mask: Any, *, batch: Batch, dropout: float = 0.0, **options: Any
+) -> tuple[torch.Tensor, None]:
+    scale, cap, window = (options.get(name) for name in ("scaling", "softcap", "sliding_window"))
+    by_token = [states[0].transpose(0, 1) for states in (query, key, value)]
+    repeats = query.shape[1] // key.shape[1]
+    results = []
+    for group in batch.groups:
+        q, k, v = (batch.rows(states, group).transpose(1, 2) for states in by_token)
+        length = q.shape[2]
+        visible: Any = None
+        if cap or (window and window < length):
+            visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (window or length))
+        # CUDA's memory-efficient kernel, the only fused one on a T4, does not take grouped keys.
+        if repeats > 1 and (cap or q.is_cuda):
+            k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+        if cap:
+            scores = (torch.tanh(q @ k.transpose(2, 3) * (scale / cap)) * cap).masked_fill(~visible, -torch.inf)
+            result = functional.dropout(scores.softmax(-1, dtype=torch.float32), dropout).to(v.dtype) @ v
+        else:
+            result = _fused_attention(q, k, v, visible, dropout, scale)
+        results.append(result.transpose(1, 2).flatten(0, 1))
+    return batch.joined(results), None
+
+
+def _mix(module: Any, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
+    """A convolution or recurrence runs along each row by itself."""
+    batch, forward = module.packed_batch, type(module).forward
+    return batch.joined([forward(module, batch.rows(hidden_states[0], group)).flatten(0, 1) for group in batch.groups])
+
+
+transformers.AttentionInterface.register(_NAME, _attend)
+
+
+def supports(model: Any) -> bool:
+    config = model.config.get_text_config()
+    both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    # Mistral's multimodal class only wraps a language model, where another family's may change its positions.
+    wrapper = config if model.config.model_type == "mistral3" else model.config
+    return family(wrapper.model_type).packs and not both_ways and not hasattr(model, "image_processor")
+
+
+def _mixers(model: Any) -> list[Any]:
+    kind = family(model.config.model_type).mixer
+    return [module for module in model.modules() if type(module).__name__ == kind] if kind else []
+
+
+@contextlib.contextmanager
+def attention_by_row(model: Any) -> Iterator[None]:
+    """Must span the backward pass too, since checkpointing runs the layers again there."""
+    config, mixers = model.config.get_text_config(), _mixers(model) if supports(model) else []
+    before = config._attn_implementation
+    config._attn_implementation = _NAME if supports(model) else before
+    for mixer in mixers:
+        mixer.forward = functools.partial(_mix, mixer)
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+        for mixer in mixers:
+            vars(mixer).pop("forward", None)
+
+
+def hidden_states(model: Any, rows: Sequence[Tokens], share: bool = True, one_pass: bool = False) -> torch.Tensor:
+    """The head's input at each token that precedes a trained one, in the order of the rows, for any model."""
+    if not supports(model):
+        return padded.hidden_states(model, rows, one_pass)
+    batch = pack(rows, model.device, share)
+    for mixer in _mixers(model):
+        mixer.packed_batch = batch
+    hidden = head.inputs_of(model, input_ids=batch.ids, position_ids=batch.positions, batch=batch)
+    return hidden[0].index_select(0, batch.predictors)

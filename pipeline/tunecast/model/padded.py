@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tunecast.data.packed import Tokens
-from tunecast.model import head, seeing
+from tunecast.model import head, vision_inputs
 
 SPARE_TOKENS = 64
 """A group takes rows while its padding is under this, or under an eighth of its tokens. Each pass has a cost too."""
@@ -33,9 +33,9 @@ def _stack(lists: Iterable[Sequence[int]], device: Any) -> torch.Tensor:
 def _inputs(model: Any, rows: Sequence[Tokens]) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
     """The model's inputs, and which of their tokens precede a trained one. A row's last token predicts nothing."""
     device = model.device
-    if hasattr(model, "sight"):
+    if hasattr(model, "image_processor"):
         [row] = rows
-        return seeing.inputs(model, row.ids[:-1]), _stack([row.trained[1:]], device).bool()
+        return vision_inputs.inputs(model, row.ids[:-1]), _stack([row.trained[1:]], device).bool()
     ids = _stack((row.ids[:-1] for row in rows), device)
     mask = _stack(([1] * (len(row.ids) - 1) for row in rows), device)
     return {"input_ids": ids, "attention_mask": mask}, _stack((row.trained[1:] for row in rows), device).bool()
@@ -50,7 +50,7 @@ def hidden_states(model: Any, rows: Sequence[Tokens], one_pass: bool = False) ->
     """The head's input at each token that precedes a trained one, in the order of the rows."""
     by_row: dict[int, torch.Tensor] = {}
     passes = [list(range(len(rows)))] if one_pass else groups([len(row.ids) for row in rows])
-    for group in [[index] for index in range(len(rows))] if hasattr(model, "sight") else passes:
+    for group in [[index] for index in range(len(rows))] if hasattr(model, "image_processor") else passes:
         inputs, wanted = _inputs(model, [rows[index] for index in group])
         by_row |= zip(group, head.inputs_of(model, **inputs)[wanted].split(wanted.sum(1).tolist()), strict=True)
     return torch.cat([by_row[index] for index in range(len(rows))])

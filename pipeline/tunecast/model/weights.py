@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tunecast.errors import InputError
-from tunecast.model import nf4, packing
+from tunecast.model import dequantize, nf4
 from tunecast.model.base import EXPANDED, safetensors_index, storage, weight_files
 from tunecast.sources.models import read_settings
 
@@ -94,12 +94,12 @@ class Checkpoint:
             return self.raw(name, rows)
         if self.storage == "fp8":
             codes, scales = map(self.raw, self.parts[name])
-            return packing.from_fp8(codes, scales, (self._settings or {}).get("weight_block_size"))[rows]
+            return dequantize.from_fp8(codes, scales, (self._settings or {}).get("weight_block_size"))[rows]
         codes, scales, *biases = (self.raw(part, rows) for part in self.parts[name])
         return (
-            packing.from_mlx(codes, scales, biases[0], self._group(name))
+            dequantize.from_mlx(codes, scales, biases[0], self._group(name))
             if biases
-            else packing.from_mxfp4(codes, scales)
+            else dequantize.from_mxfp4(codes, scales)
         )
 
     def pieces(self, name: str) -> Iterator[torch.Tensor]:

@@ -87,7 +87,7 @@ class _Writer:
         *special, (_, otherwise) = choices.items()
         special = [(before, written) for before, written in special if written != otherwise]
         tests = "".join(
-            _do(f'{"else " * bool(at)}if eq $before "{before}"') + written
+            _do(f'{"else " if at else ""}if eq $before "{before}"') + written
             for at, (before, written) in enumerate(special)
         )
         return tests + _do("else") + otherwise + _do("end") if special else otherwise

@@ -85,7 +85,8 @@ def _conversation(shape: str) -> tuple[list[Message], list[tuple[str, int, dict[
         message: Message = {"role": kind, "content": "" if letter in "cC" else f"Qtext{place}Q"}
         extra = {"id": f"Qresul{place:02d}Q", "name": f"Qfrom{place}Q"} if letter == "t" else {}
         message |= {"tool_call_id": extra["id"], "name": extra["name"]} if extra else {}
-        items += [(kind, place, {"content": message["content"], **extra})] * bool(message["content"])
+        if message["content"]:
+            items.append((kind, place, {"content": message["content"], **extra}))
         for number in range({"c": 1, "b": 1, "C": 2}.get(letter, 0)):
             function = {
                 "name": f"Qname{place}{number}Q",
@@ -104,7 +105,7 @@ def learn(turns: Turns, with_tools: bool) -> Layout:
     for (shape, tools), system in itertools.product(cases, (False, True)):
         messages, items = _conversation(shape)
         try:
-            text = _render(layout, turns, [{"role": "system", "content": SYSTEM}] * system + messages, tools)
+            text = _render(layout, turns, ([{"role": "system", "content": SYSTEM}] if system else []) + messages, tools)
         except Rejected as error:
             if shape in ("u", "uau", "uct") and not system:
                 raise Inexpressible(str(error)) from error

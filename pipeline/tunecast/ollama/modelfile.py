@@ -34,7 +34,8 @@ class Modelfile:
                 if name == "stop"
                 else [f"PARAMETER {name} {values}"]
             )
-        lines += [f'SYSTEM """{self.system}"""'] * bool(self.system)
+        if self.system:
+            lines.append(f'SYSTEM """{self.system}"""')
         return "\n".join([*lines, f'TEMPLATE """{self.template}"""', ""])
 
 

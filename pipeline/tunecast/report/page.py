@@ -48,7 +48,7 @@ def fragment(result: Outcome) -> str:
     published = {(file.quant, file.imatrix, file.kl_before_fit is not None) for file in result.files}
     for each in result.candidates:
         if (each.quant, each.imatrix, each.fitted) not in published:
-            label = each.quant + " + imatrix" * each.imatrix + " + fit" * each.fitted
+            label = each.quant + (" + imatrix" if each.imatrix else "") + (" + fit" if each.fitted else "")
             points.append((label, each.bytes / 1e6, each.kl or 0, False))
     answered = text.by_interest(result.answers)
     return _views().report(result, points, answered[:ANSWERS_SHOWN], sum(map(text.disagree, answered)))

@@ -42,9 +42,8 @@ def figure_rows(result: Outcome) -> list[list[str]]:
     ]
     for file in result.files:
         name = file.path.name if file.path.name != "model.gguf" else file.quant
-        named.append(
-            ([name, progress.size(file.bytes), f"{file.bits_per_weight or 0:.2f}" * bool(file.bits_per_weight)], file)
-        )
+        bits = f"{file.bits_per_weight:.2f}" if file.bits_per_weight else ""
+        named.append(([name, progress.size(file.bytes), bits], file))
     metrics = [name for name in {name: 0 for _, each in named for name in each.metrics} if name != "loss"]
     rows = [
         [
@@ -96,7 +95,7 @@ def disagree(row: Answers) -> bool:
 
 def stages(result: Outcome) -> str:
     rows = [
-        [each.label, each.status, f"{each.seconds:.1f} s" * bool(each.seconds), each.reason[:100]]
+        [each.label, each.status, f"{each.seconds:.1f} s" if each.seconds else "", each.reason[:100]]
         for each in result.stages
     ]
     return table([["Stage", "Status", "Time", "Reason"], *rows])
@@ -119,13 +118,14 @@ def example(row: Answers) -> str:
 def in_order(row: Answers) -> list[str]:
     """The base that training saw is shown only where the original is not."""
     first = "original" if "original" in row.answers else "base"
-    return [first] * (first in row.answers) + [name for name in row.answers if name not in ("original", "base")]
+    others = [name for name in row.answers if name not in ("original", "base")]
+    return [first, *others] if first in row.answers else others
 
 
 def summary(result: Outcome) -> str:
     parts = [verdict_lines(result)]
     if result.models or any(file.kl is not None for file in result.files):
-        parts.append(table(figure_rows(result)) + f"\n{LEGEND}" * bool(result.stages))
+        parts.append(table(figure_rows(result)) + (f"\n{LEGEND}" if result.stages else ""))
         parts += map(example, by_interest(result.answers)[:1] if result.stages else result.answers[:3])
     parts += [table([[name.capitalize(), said] for name, said in result.estimate.items()])] if result.estimate else []
     parts += [stages(result) if result.stages else checks(result)] if result.stages or result.checks else []
@@ -136,10 +136,12 @@ def summary(result: Outcome) -> str:
         for file in result.files
         if file.fallbacks
     ]
-    parts += ["\n".join(notes)] * bool(notes)
+    parts.append("\n".join(notes))
     if result.ok and result.output:
         parts.append(f"The files are in {result.output}")
-    return printable("\n\n".join(filter(None, parts + [f"Report: {result.report}"] * bool(result.report))))
+    if result.report:
+        parts.append(f"Report: {result.report}")
+    return printable("\n\n".join(filter(None, parts)))
 
 
 def histogram(lengths: dict[int, int], bins: int = 8) -> list[tuple[str, int]]:
@@ -160,8 +162,8 @@ def preview(result: Rows) -> str:
         if sample.judged == "rejected":
             parts[-1] += f"\n── rejected in its place:\n⟦{sample.trained[-1]}⟧"
             continue
-        notes = [f"phase {sample.phase}"] * bool(sample.phase) + [f"{len(sample.ids)} tokens"]
-        notes += ["held out"] * sample.held_out + [sample.judged or ""] * bool(sample.judged)
+        phase, held_out = f"phase {sample.phase}" if sample.phase else "", "held out" if sample.held_out else ""
+        notes = list(filter(None, [phase, f"{len(sample.ids)} tokens", held_out, sample.judged]))
         parts.append(f"── {sample.file} line {sample.row}, {', '.join(notes)}\n{text}")
     bars = histogram(result.lengths)
     most = max(count for _, count in bars)
@@ -170,7 +172,7 @@ def preview(result: Rows) -> str:
     parts.append(table([["Tokens", "Samples", ""], *drawn]))
     notes = [f"Left out: {each.reason}" for each in result.dropped]
     notes += [f"Warning: {warning.splitlines()[0].rstrip(':')}" for warning in result.warnings]
-    return printable("\n\n".join(parts + ["\n".join(notes)] * bool(notes)))
+    return printable("\n\n".join(filter(None, [*parts, "\n".join(notes)])))
 
 
 def comparison_rows(results: Mapping[str, Outcome]) -> list[list[str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tunecast import progress
-from tunecast.outcome import Comparison, FileResult, Outcome, PhaseResult, Statement
+from tunecast.outcome import Comparison, FileResult, Outcome, PhaseResult, Statement, Verdict
 
 SHARES = {"exact_match": "exact match", "json": "valid JSON", "json_fields": "JSON fields", "tool_call": "tool calls"}
 SHARES |= {"preferred": "preference accuracy"}
@@ -46,25 +46,27 @@ def _settle(comparisons: Sequence[Comparison]) -> list[str]:
     )
 
 
-def on_tuning(result: Outcome, why_not: str, overfit: tuple[int, float, float] | None) -> Statement:
+def on_tuning(result: Verdict, why_not: str, overfit: tuple[int, float, float] | None) -> Statement:
     deciding = _task(result.comparisons) or result.comparisons
     figures = "; ".join(stated(each, "for the original") for each in result.comparisons)
     advice = []
     if result.tuning == "unmeasured":
         text = f"Whether tuning helped is unmeasured: {why_not or 'there are too few held-out rows'}."
-        advice += [f"All that is known: {figures}."] * bool(figures)
+        if figures:
+            advice.append(f"All that is known: {figures}.")
     elif result.tuning == "unclear":
         text = f"It is unclear whether tuning helped: {figures}."
         if {each.finding for each in deciding} >= {"better", "worse"}:
             advice.append("One metric rose and another fell. Set metrics to the one that matters.")
         elif all(each.metric in SHARES and each.before == 1 for each in deciding):
-            lower = ", and the tuned model does not" * any(each.after < 1 for each in deciding)
+            lower = ", and the tuned model does not" if any(each.after < 1 for each in deciding) else ""
             advice.append(f"The original already gets every one of these rows right{lower}. It may need no tuning.")
         advice += _settle(deciding)
     else:
         text = f"Tuning {result.tuning}: {figures}."
         worse = "The original is the better model. Try a lower train.learning_rate, fewer epochs, or train.base=16bit."
-        advice += [worse] * (result.tuning == "hurt")
+        if result.tuning == "hurt":
+            advice.append(worse)
     if why_not and result.tuning != "unmeasured":
         advice.append(f"The original was not scored in full: {why_not}.")
     if overfit:
@@ -88,7 +90,8 @@ def on_phase(phase: PhaseResult) -> Statement:
         "unclear": f"It is unclear whether p{named} helped: {figures}.",
     }
     advice = _settle(phase.comparisons[:1]) if phase.tuning == "unclear" else []
-    advice += ["Lower its learning_rate, or take it out. What came before it is kept."] * (phase.tuning == "hurt")
+    if phase.tuning == "hurt":
+        advice.append("Lower its learning_rate, or take it out. What came before it is kept.")
     text = texts.get(phase.tuning, f"P{named} {phase.tuning}: {figures}.")
     return Statement(about=f"phase {phase.phase}", word=phase.tuning, text=text, advice=advice)
 
@@ -114,9 +117,10 @@ def on_file(file: FileResult, differing: int, answers: int, lost: float, line: f
     task = _task(file.comparisons)
     spread = " (95% interval {:.4f} to {:.4f}, ".format(*file.kl_interval) if file.kl_interval else " ("
     parts = [*(stated(each, "as trained") for each in task), f"KL {file.kl:.4f}{spread}{file.rows} rows)"]
-    parts += [f"{differing} of {answers} answers differ"] * bool(answers)
+    if answers:
+        parts.append(f"{differing} of {answers} answers differ")
     text = f"{file.quant} {opening.get(file.fidelity, 'is degraded')}: {'; '.join(parts)}."
-    advice = [f"It was merged onto the original weights, and its KL from that model is {lost:.4f}."] * moved
+    advice = [f"It was merged onto the original weights, and its KL from that model is {lost:.4f}."] if moved else []
     if file.kl_before_fit is not None:
         advice.append(f"Fitting took its KL from {file.kl_before_fit:.4f} to {file.kl:.4f}.")
     elif file.unfitted and file.fidelity != "same":
@@ -153,7 +157,7 @@ def statements(result: Outcome) -> list[Statement]:
         text = f"The export is sound: all {count} checks passed."
         if failed:
             text = f"The export is not sound: {failed} of {count} checks failed."
-        more = [f"{len(result.not_run)} more could not run."] * bool(result.not_run)
+        more = [f"{len(result.not_run)} more could not run."] if result.not_run else []
         found.insert(
             1 + len(result.phases),
             Statement(about="export", word="unsound" if failed else "sound", text=text, advice=more),

@@ -4,8 +4,7 @@ import contextlib
 from pathlib import Path
 
 from tunecast.config.quants import AUTO, QUANTS
-from tunecast.engine.run import Run
-from tunecast.engine.step import step
+from tunecast.engine import Run, step
 from tunecast.errors import InputError
 from tunecast.sources import tables
 from tunecast.stages import gate
@@ -49,5 +48,4 @@ def refuse_conflicts(run: Run) -> None:
     for metric in (*named_metrics(config), *map(reward_of, config.phases)):
         if metric and metric.script:
             metric.load()
-    if config.gate:
-        gate.metric(config)
+    gate.check_settings(config)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tunecast.config.schema import Config
 from tunecast.config.sections import Source
-from tunecast.engine.run import Run
+from tunecast.engine import Run
 from tunecast.errors import InputError
 from tunecast.store import records
 from tunecast.store.artifacts import Artifact
@@ -35,8 +35,10 @@ def settings(config: Config) -> str:
     data = config.data
     sources = [[Path(each.path.partition("?")[0]).name, each.config, each.split, each.sheet] for each in data.train]
     columns = [data.system, data.prompt, data.response, data.text, bool(data.eval) or data.holdout]
-    columns += ["on prompt"] * config.train.train_on_prompt
-    columns += [data.image, data.image_size] * bool(data.image or data.image_size)
+    if config.train.train_on_prompt:
+        columns.append("on prompt")
+    if data.image or data.image_size:
+        columns += [data.image, data.image_size]
     template = read_template(config.tokenizer.chat_template, "tokenizer.chat_template")
     tokenizer = config.tokenizer.model_copy(update={"chat_template": template})
     return digest([sources, columns, config.train.max_length, describe(config.train.recipe()), describe(tokenizer)])

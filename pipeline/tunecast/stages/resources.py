@@ -20,18 +20,18 @@ TRACKERS = ("wandb", "tensorboard", "mlflow", "comet_ml", "clearml", "dvclive", 
 
 def disk(config: Config, store: Store, sizes: Sizes, to_download: bool) -> list[tuple[Path, float, int]]:
     """For each disk: a folder on it, the bytes needed there, and those that are free."""
-    half = 2 * sizes.parameters
+    f16 = 2 * sizes.parameters
     quants = sum(
         sizes.parameters * (8.5 if quant == AUTO else QUANTS[quant].bits) / 8 for quant in config.export.quants
     )
-    tried = 2 * half * (AUTO in config.export.quants)
-    scratch = max(2 * half, half + quants + tried) if config.export.free_scratch else 2 * half + quants + tried
+    tried = 2 * f16 if AUTO in config.export.quants else 0
+    scratch = max(2 * f16, f16 + quants + tried) if config.export.free_scratch else 2 * f16 + quants + tried
     stamped = store.scratch if folders.drive() else store.root
-    needs = [(store.scratch, scratch), (stamped, quants), (config.output, quants + half * config.export.merged)]
+    needs = [(store.scratch, scratch), (stamped, quants), (config.output, quants + f16 * config.export.merged)]
     if to_download:
         from huggingface_hub import constants
 
-        needs.append((Path(constants.HF_HUB_CACHE), half))
+        needs.append((Path(constants.HF_HUB_CACHE), f16))
     disks: dict[int, tuple[Path, float]] = {}
     for folder, need in needs:
         existing = next(path for path in (folder, *folder.parents) if path.exists())

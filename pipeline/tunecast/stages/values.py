@@ -4,11 +4,14 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from tunecast.engine.stage import Facts, Made
-from tunecast.llamacpp.eyes import Eyes
-from tunecast.model.base import Base
+from tunecast.engine import Facts, Made
+from tunecast.llamacpp.projector import Projector
+from tunecast.llamacpp.server import Gguf
+from tunecast.llamacpp.toolchain import Runtime
+from tunecast.model.base import Model
 from tunecast.outcome import Role
 from tunecast.stages.source import Source
+from tunecast.store import files
 from tunecast.store.content import Content
 from tunecast.store.records import RunRecord
 
@@ -41,26 +44,35 @@ class Rehearsal:
 
 @dataclass(frozen=True)
 class Tuned:
-    """A base with an adapter on it, trained here or elsewhere, or a whole model with none."""
+    """The model to export, with where it came from."""
 
     source: Source
-    base: Base
+    model: Model
     tokenizer: Content
     architecture: Made[Sizes]
-    embedding_rows: int
     made: Made[Facts] | None = None
+    """Its training, or its imported adapter. None for a model that is taken as it came."""
     record: RunRecord | None = None
     before: "Tuned | None" = None
     """The model as its last phase found it."""
 
-    @property
-    def first(self) -> "Tuned":
-        """The model after its first training."""
-        return self.before.first if self.before and self.before.made else self
+    def after(self, made: Made[Facts], record: RunRecord | None = None) -> "Tuned":
+        model = dataclasses.replace(self.model, adapter=made.part("adapter"))
+        return dataclasses.replace(self, model=model, made=made, record=record)
 
     @property
-    def adapter(self) -> Content | None:
-        return self.made.part("adapter") if self.made else None
+    def history(self) -> list["Tuned"]:
+        """The model before the first phase, and after each."""
+        return [*self.before.history, self] if self.before else [self]
+
+    def curve(self, name: str = "loss") -> list[tuple[int, float]]:
+        """By step, from its last training. An imported adapter has none."""
+        curves = files.read_json(self.made.path / "training.json") if self.made else None
+        return list(map(tuple, (curves or {}).get(name, ())))
+
+    @property
+    def steps(self) -> int:
+        return max(self.curve(), default=(0, 0))[0]
 
 
 @dataclass(frozen=True)
@@ -90,8 +102,7 @@ class File:
     unfitted: str | None = None
     """Why it was not fitted."""
     sha256: str = ""
-    eyes: Eyes | None = None
-    """The projector that it is served with."""
+    projector: Projector | None = None
 
     @property
     def made(self) -> Made[Facts]:
@@ -100,6 +111,9 @@ class File:
     @property
     def content(self) -> Content:
         return self.made.part(MODEL if self.quant else "")
+
+    def gguf(self, runtime: Runtime) -> Gguf:
+        return Gguf(self.content, runtime, projector=self.projector)
 
     def then(self, step: str, made: Made[Facts], quant: str, **changes: Any) -> "File":
         return dataclasses.replace(self, chain=(*self.chain, Link(step, made, quant)), quant=quant, **changes)

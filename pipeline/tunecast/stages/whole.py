@@ -1,9 +1,9 @@
 """Takes a whole model as it is: one that was merged or fully tuned elsewhere, or a stock one."""
 
-from tunecast.engine.run import Run
-from tunecast.engine.step import step
+from tunecast.engine import Run, step
 from tunecast.errors import InputError
 from tunecast.stages import resources
+from tunecast.stages.data import Data, untuned
 from tunecast.stages.source import Source
 from tunecast.stages.tokenizer import Tokenizer
 from tunecast.stages.values import Rehearsal, Tuned
@@ -11,7 +11,7 @@ from tunecast.store.content import UNKNOWN
 
 
 @step(when=lambda config: config.whole)
-def take_whole(run: Run, source: Source, tokenizer: Tokenizer, rehearsal: Rehearsal) -> Tuned:
+def take_whole(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, rehearsal: Rehearsal) -> Tuned:
     sizes = tokenizer.facts
     if sizes.size > sizes.base_size:
         raise InputError(
@@ -20,4 +20,4 @@ def take_whole(run: Run, source: Source, tokenizer: Tokenizer, rehearsal: Rehear
         )
     if run.works and source.model.weights(fetch=False).digest == UNKNOWN:
         resources.check_disk(run.config, run.store, rehearsal.architecture.facts, to_download=True)
-    return Tuned(source, source.base(run), tokenizer.part("tokenizer"), rehearsal.architecture, sizes.embedding_rows)
+    return untuned(run, source, tokenizer, data, rehearsal.architecture)

@@ -20,6 +20,13 @@ def unkeyed(**options: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class KeyedAs:
+    """Annotates a dataclass field that keeps another name in keys. With "", its own fields stand in its place."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Content:
     """A file or folder."""
 
@@ -45,7 +52,8 @@ def describe(value: Any, name: str = "") -> dict[str, Any]:
     if isinstance(value, Content):
         return {name: f"#{value.digest}"}
     if dataclasses.is_dataclass(value):
-        parts = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if "unkeyed" not in f.metadata}
+        keyed = (each for each in dataclasses.fields(value) if "unkeyed" not in each.metadata)
+        parts = {_name_in_keys(each): getattr(value, each.name) for each in keyed}
     elif isinstance(value, BaseModel):
         parts = dict(value)
     elif isinstance(value, list | tuple) and any(map(dataclasses.is_dataclass, value)):
@@ -58,8 +66,12 @@ def describe(value: Any, name: str = "") -> dict[str, Any]:
         return {name: value.isoformat() if isinstance(value, datetime.date) else value}
     described: dict[str, Any] = {}
     for key, part in parts.items():
-        described |= describe(part, f"{name}.{key}" if name else key)
+        described |= describe(part, ".".join(filter(None, [name, key])))
     return described
+
+
+def _name_in_keys(part: dataclasses.Field[Any]) -> str:
+    return next((each.name for each in getattr(part.type, "__metadata__", ()) if isinstance(each, KeyedAs)), part.name)
 
 
 def contents(value: Any) -> Iterator[Content]:

@@ -29,6 +29,12 @@ def ledger(folder: Path) -> dict[str, object]:
     return dict(found)
 
 
+def release_in(folder: Path) -> object:
+    """The seal of the release that the folder holds."""
+    found = files.read_json(folder / LEDGER) if os.access(folder / LEDGER, os.R_OK) else None
+    return found.get("release") if isinstance(found, dict) else None
+
+
 def written(folder: Path) -> dict[str, list[str]]:
     """The ledger is in the user's folder, so a name that leads out of it is not believed."""
     listed = ledger(folder).get("files")
@@ -54,11 +60,17 @@ def difference(folder: Path, bundle: Artifact) -> str | None:
     return None
 
 
-def deliver(store: Store, bundle: Artifact, folder: Path) -> list[str]:
-    """Returns a warning for each file of the user's that was in the way."""
+def deliver(store: Store, bundle: Artifact, folder: Path, name: str, found: object) -> list[str]:
+    """`found` is the release that the job `name` saw there at its start. Returns a warning for each file in the way."""
     try:
         with files.lock(folder, waiting=f"Waiting for another run that is publishing to {folder}."):
-            return _deliver(store, bundle, folder) if difference(folder, bundle) else []
+            other = ledger(folder).get("name", name)
+            if other != name and release_in(folder) not in (None, found):
+                raise InputError(
+                    f"The job {other} published to {folder} while {name} was running, and its files are left there. "
+                    f"Give {name} another output: its checked files are kept in the store, so nothing is made again."
+                )
+            return _deliver(store, bundle, folder, name) if difference(folder, bundle) else []
     except OSError as error:
         raise StageError(
             f"publish failed: cannot write to {folder}: {error.strerror}. The checked files are kept in the store, "
@@ -66,7 +78,7 @@ def deliver(store: Store, bundle: Artifact, folder: Path) -> list[str]:
         ) from error
 
 
-def _deliver(store: Store, bundle: Artifact, folder: Path) -> list[str]:
+def _deliver(store: Store, bundle: Artifact, folder: Path, job: str) -> list[str]:
     new, old, warnings = wanted(bundle), written(folder), []
     same_release = ledger(folder).get("release") == bundle.manifest.seal
     present = {name: file_digest(folder / name) for name in {*new, *old} if (folder / name).is_file()}
@@ -79,7 +91,7 @@ def _deliver(store: Store, bundle: Artifact, folder: Path) -> list[str]:
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(_source(store, bundle, name), staging / name)
         both = {name: [*old.get(name, ()), *([new[name]] if name in new else ())] for name in {*new, *old}}
-        _write_ledger(folder, staging, None, both)
+        _write_ledger(folder, staging, job, None, both)
         # Every old file goes before any new one comes.
         for name in present.keys() - kept:
             if present[name] in old.get(name, ()):
@@ -94,14 +106,14 @@ def _deliver(store: Store, bundle: Artifact, folder: Path) -> list[str]:
         for name in sorted(new.keys() - kept, key=lambda name: name.startswith("report")):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / name).replace(folder / name)
-        _write_ledger(folder, staging, bundle.manifest.seal, {name: [digest] for name, digest in new.items()})
+        _write_ledger(folder, staging, job, bundle.manifest.seal, {name: [digest] for name, digest in new.items()})
     finally:
         files.remove(staging)
     return warnings
 
 
-def _write_ledger(folder: Path, staging: Path, release: str | None, listed: dict[str, list[str]]) -> None:
-    files.write_json(staging / LEDGER, {"format": FORMAT, "release": release, "files": listed})
+def _write_ledger(folder: Path, staging: Path, job: str, release: str | None, listed: dict[str, list[str]]) -> None:
+    files.write_json(staging / LEDGER, {"format": FORMAT, "name": job, "release": release, "files": listed})
     (staging / LEDGER).replace(folder / LEDGER)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from tunecast.outcome import Verdict
+from tunecast.store import files
 from tunecast.store.artifacts import Store
 from tunecast.store.hashing import digest
 
@@ -43,6 +45,12 @@ class Release(BaseModel):
     def project(self) -> str:
         return self.first_output or self.output
 
+    @property
+    def adapter(self) -> str | None:
+        """The id of the last training, or of the imported adapter."""
+        kinds = {each.partition("/")[0]: each for each in self.artifacts}
+        return kinds.get("phase") or kinds.get("train") or kinds.get("adapter")
+
 
 def save_run(store: Store, record: RunRecord, more: dict[str, str] | None = None) -> None:
     """An artifact that an earlier run recorded stays until another takes its role."""
@@ -55,6 +63,23 @@ def runs(store: Store) -> list[RunRecord]:
     """Newest first."""
     found = [RunRecord(**note) for name in store.notes("runs") if (note := store.read_note(name))]
     return sorted(found, key=lambda record: record.created, reverse=True)
+
+
+def save_verdict(store: Store, adapter: str, verdict: Verdict) -> None:
+    """The latest on that adapter, without the user's rows."""
+    kept = verdict.model_dump(mode="json", exclude={"answers", "general_answers", "confusions", "loss", "eval_loss"})
+    store.write_note(f"verdicts/{adapter.replace('/', '-')}.json", kept)
+
+
+def verdict(store: Store, adapter: str) -> Verdict | None:
+    note = store.read_note(f"verdicts/{adapter.replace('/', '-')}.json")
+    return Verdict(**note) if note else None
+
+
+def report(store: Store, release: Release) -> Verdict | None:
+    """The verdict that a release was published with, unless `cache gc` has removed it."""
+    bundle = store.find(release.bundle)
+    return Verdict(**files.read_json(bundle.path / "report.json")) if bundle and not store.damage(bundle) else None
 
 
 def save_release(store: Store, release: Release) -> None:

@@ -38,11 +38,13 @@ def to_graph(data: bytes, config: Node) -> Node:
         normalizers.append({"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "})
     only_at_start = prefixed and config.get("legacy") is False
     if not only_at_start:
-        normalizers += [{"type": "Prepend", "prepend": SPACE}] * prefixed
+        if prefixed:
+            normalizers.append({"type": "Prepend", "prepend": SPACE})
         normalizers.append({"type": "Replace", "pattern": {"String": " "}, "content": SPACE})
     decoders: list[Node] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
     decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefixed
+    if prefixed:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
         "added_tokens": [
             added_token(index, piece.piece, {"special": piece.type != USER_DEFINED})

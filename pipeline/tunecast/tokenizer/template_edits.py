@@ -24,7 +24,7 @@ _SYSTEM_INTO_USER = (
 
 def named(name: str, with_bos: bool) -> str:
     text = resources.files(__package__).joinpath("templates", f"{name}.jinja").read_text(encoding="utf-8")
-    return "{{- bos_token }}" * with_bos + text
+    return ("{{- bos_token }}" if with_bos else "") + text
 
 
 def pin(
@@ -74,7 +74,7 @@ def _set(variables: Mapping[str, bool | int | str]) -> str:
 
 def _guarded(source: str, after_block: bool = True) -> str:
     """Jinja swallows one newline after a block, and keeps indentation before one that is not at a line's start."""
-    return "\n" * after_block + source
+    return ("\n" if after_block else "") + source
 
 
 def read_template(setting: str | None, name: str) -> str | None:
@@ -83,5 +83,5 @@ def read_template(setting: str | None, name: str) -> str | None:
     try:
         return Path(setting).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        built_in = f", or name a built-in one: {', '.join(NAMED)}" * name.startswith("tokenizer")
+        built_in = f", or name a built-in one: {', '.join(NAMED)}" if name.startswith("tokenizer") else ""
         raise InputError(f"{name}: cannot read {setting[:200]}. Give a UTF-8 Jinja file{built_in}.") from error

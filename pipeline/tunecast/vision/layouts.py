@@ -119,7 +119,7 @@ class Tiled(Layout):
         patches = self.side // self.config["vision_config"]["patch_size"] // self.config.get("scale_factor", 2)
         found, tile = [], [IMAGE] * patches**2
         for row, column in self._tiles(size):
-            found += ["\n"] * bool(row and not column) + [f"{self.opening}<row_{row + 1}_col_{column + 1}>", *tile]
+            found += (["\n"] if row and not column else []) + [f"{self.opening}<row_{row + 1}_col_{column + 1}>", *tile]
         return [*found, f"\n\n{self.opening}<global-img>", *tile, self.closing]
 
     def pixels(self, processor: Any, images: list[Any]) -> dict[str, Any]:

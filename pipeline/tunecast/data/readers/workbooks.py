@@ -76,5 +76,5 @@ def _shown(cell: Any) -> str:
     if form:
         places = len(form[3] or "")
         width = len(form[2]) + places + bool(places)
-        return f"{value * (100 if form[4] else 1):0{width}{',' * bool(form[1])}.{places}f}{form[4]}"
+        return f"{value * (100 if form[4] else 1):0{width}{',' if form[1] else ''}.{places}f}{form[4]}"
     return f"{value:.15g}" if isinstance(value, float) else str(value)

@@ -1,23 +1,21 @@
 """Takes in an adapter that was trained elsewhere, and refuses one that merging could not honour."""
 
+import dataclasses
 import json
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from tunecast.engine.run import Run
-from tunecast.engine.stage import Facts, Keep, Made, Stage
-from tunecast.engine.step import step
+from tunecast.engine import Facts, Keep, Made, Run, Stage, step
 from tunecast.errors import InputError
-from tunecast.model.base import Layout, canonical
+from tunecast.model.base import Layout, Model, canonical
 from tunecast.sources.models import ADAPTER_FILES, MLX_ADAPTER, read_settings
 from tunecast.stages import recorded
 from tunecast.stages.adapter import mlx
-from tunecast.stages.data import Data
+from tunecast.stages.data import Data, untuned
 from tunecast.stages.source import Source
 from tunecast.stages.tokenizer import Tokenizer
 from tunecast.stages.values import Rehearsal, Tuned
@@ -37,7 +35,7 @@ CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 class AdapterFacts(Facts):
-    embedding_rows: int | None = Field(alias="rows")
+    vocab_size: int | None = Field(alias="rows")
     """Where the adapter holds an embedding."""
     trained_rows: int
     """One past the last embedding row that it trains by itself."""
@@ -45,7 +43,7 @@ class AdapterFacts(Facts):
 
 @step("adapter", when=lambda config: config.adapter)
 def adopt(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, rehearsal: Rehearsal) -> Tuned:
-    adapter, rows = take_in(run, source, tokenizer, rehearsal.layout)
+    adapter, vocab_size = take_in(run, source, tokenizer, rehearsal.layout)
     # The pinned tokenizer already holds its settings, and the sample rows may be gone when the record is used.
     stored = recorded.stored_config(run.config)
     stored.update(model=source.model.name, revision=source.model.revision, tokenizer={})
@@ -61,28 +59,26 @@ def adopt(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
             "adapter, name them in a phase, as in 'phases=[{method: sft, data: FILE}]'."
         )
     if not data:
-        run.result.warn(
-            "No sample rows were given, so the prompt format that the adapter was trained on is unverified."
-        )
-    return Tuned(source, source.base(run), tokenizer.part("tokenizer"), rehearsal.architecture, rows, adapter)
+        run.warn("No sample rows were given, so the prompt format that the adapter was trained on is unverified.")
+    base = untuned(run, source, tokenizer, data, rehearsal.architecture)
+    return dataclasses.replace(base, model=Model(base.model.base, vocab_size)).after(adapter)
 
 
 def take_in(run: Run, source: Source, tokenizer: Tokenizer, layout: Content) -> tuple[Made[AdapterFacts], int]:
     """The adapter, and the embedding rows of the model that it makes, which the rehearsal needs too."""
     assert source.adapter
     adapter = run.obtain(ImportAdapter(source.adapter.weights(run.works, ADAPTER_FILES), layout), "adapter")
-    ours, own = tokenizer.facts, adapter.facts.embedding_rows
-    declared = source.model.json("config.json").get("vocab_size", ours.embedding_rows)
+    ours, own = tokenizer.facts, adapter.facts.vocab_size
+    declared = source.model.json("config.json").get("vocab_size", ours.vocab_size)
     have = own or max(declared, ours.base_size, adapter.facts.trained_rows)
     if ours.size > have:
         raise InputError(
             f"The adapter's tokenizer has {ours.size:,} tokens, but the embedding has only {have:,} rows. The new rows "
             "were not saved with the adapter, which needs modules_to_save or trainable_token_indices for that."
         )
-    return adapter, own or max(have, ours.embedding_rows)
+    return adapter, own or max(have, ours.vocab_size)
 
 
-@dataclass(frozen=True)
 class ImportAdapter(Stage[AdapterFacts]):
     """Makes `adapter/`, with its weights as safetensors."""
 
@@ -107,7 +103,7 @@ class ImportAdapter(Stage[AdapterFacts]):
         tensors = {name: stored.read(name) for name in stored.names}
         if broken := next((name for name, tensor in tensors.items() if not tensor.isfinite().all()), None):
             raise InputError(f"The adapter's {broken} holds NaN or infinity. Use an earlier checkpoint.")
-        layout = Layout.model_validate_json(self.layout.path.read_bytes())
+        layout = Layout.load(self.layout)
         if source.name == MLX_ADAPTER:
             warnings, (config, tensors) = mlx.warnings(config), mlx.as_peft(config, tensors, layout)
         _refuse_other_methods(config)
@@ -122,13 +118,13 @@ class ImportAdapter(Stage[AdapterFacts]):
             config = _unwrapped(config, adapter_names.without_wrappers)
         config["base_model_name_or_path"] = None
         (out / "adapter" / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-        rows, by_row = None, config.get("trainable_token_indices") or ()
+        vocab_size, by_row = None, config.get("trainable_token_indices") or ()
         for name, tensor in tensors.items():
             table, _, part = canonical(name).partition(f"{layout.embedding}.")
             if not table and part.endswith(("weight", "lora_embedding_A")) and "magnitude" not in part:
-                rows = tensor.shape[part == "lora_embedding_A"]
+                vocab_size = tensor.shape[part == "lora_embedding_A"]
         trained = [token for ids in (by_row.values() if isinstance(by_row, dict) else [by_row]) for token in ids]
-        return AdapterFacts(rows=rows, trained_rows=max(trained, default=-1) + 1, warnings=warnings)
+        return AdapterFacts(rows=vocab_size, trained_rows=max(trained, default=-1) + 1, warnings=warnings)
 
 
 def _unwrapped(config: dict[str, Any], plain: Callable[[str], str]) -> dict[str, Any]:

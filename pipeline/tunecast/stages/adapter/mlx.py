@@ -39,4 +39,4 @@ def warnings(settings: dict[str, Any]) -> list[str]:
     unused = (
         f"The MLX adapter is merged with its scale of {told.get('scale')}. Its alpha is unused, as in mlx-lm today."
     )
-    return [unused] * ("alpha" in told)
+    return [unused] if "alpha" in told else []

@@ -14,9 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 from tunecast import progress
 from tunecast.data.packed import Tokens
-from tunecast.model import by_layer, flat, hardware, head, scoring
+from tunecast.model import by_layer, head, inference, packing
+from tunecast.model.hardware import Device
+from tunecast.stages.fit.calibration import MOMENT_TOKENS, TEACHER_LOGITS, Batches
 from tunecast.stages.fit.feedback import Feedback
-from tunecast.stages.fit.lesson import LESSON, MOMENT_TOKENS, Lesson
 from tunecast.stages.fit.student import Draft, Matrix, Student, Unfittable
 from tunecast.store import files
 
@@ -32,15 +33,15 @@ SECONDS_BETWEEN_SAVES = 60
 class Fitting:
     """All that it has done is in the folder `work`, so it can be stopped anywhere."""
 
-    def __init__(self, student: Student, draft: Draft, lesson: Path, work: Path, label: str) -> None:
-        self.student, self.draft, self.work, self.label = student, draft, work, label
-        self.model, self.lesson = student.model, Lesson.load(lesson)
-        counts = [sum(row.trained[1:]) for row in self.lesson.rows]
-        self._predicted = {name: each.split(counts) for name, each in load_file(lesson / LESSON).items()}
+    def __init__(self, student: Student, draft: Draft, teacher: Path, work: Path, device: Device, label: str) -> None:
+        self.student, self.draft, self.work, self.device, self.label = student, draft, work, device, label
+        self.model, self.batches = student.model, Batches.load(teacher)
+        counts = [sum(row.trained[1:]) for row in self.batches.rows]
+        self._predicted = {name: each.split(counts) for name, each in load_file(teacher / TEACHER_LOGITS).items()}
 
     def run(self) -> None:
         try:
-            with flat.attention_by_row(self.model):
+            with packing.attention_by_row(self.model):
                 self.recode()
                 self.student.quantize(self.draft)
                 self.distil()
@@ -56,7 +57,7 @@ class Fitting:
         ]
         done = files.read_json(self.work / "recoded.json") or 0
         pending = layers[done:]
-        for group in scoring.batches([4 * matrix.shape[-1] ** 2 for _, matrix in pending], MOMENT_BYTES):
+        for group in inference.batches([4 * matrix.shape[-1] ** 2 for _, matrix in pending], MOMENT_BYTES):
             moments = self._moments(pending[group])
             for module, matrix in pending[group]:
                 progress.update(f"{self.label}: choosing codes", done, len(layers), "layer")
@@ -71,7 +72,7 @@ class Fitting:
         feedback = Feedback(moments)
         for part in matrix.parts:
             if self.draft.covers(part.tensor):
-                feedback.recode(blocks := self.draft.blocks(part), self.student.half.values(part.tensor, part.rows))
+                feedback.recode(blocks := self.draft.blocks(part), self.student.f16.values(part.tensor, part.rows))
                 self.draft.put(part.tensor, part.rows, blocks.data)
 
     def _moments(self, layers: Sequence[tuple[Any, Matrix]]) -> dict[Any, torch.Tensor]:
@@ -84,15 +85,15 @@ class Fitting:
                 last[:] = given, _gram(given.flatten(0, -2))
             found[module] = found[module].add_(last[1]) if module in found else last[1].clone()
 
-        lengths = [len(row.ids) for row in self.lesson.rows]
+        lengths = [len(row.ids) for row in self.batches.rows]
         count = sum(total <= MOMENT_TOKENS for total in itertools.accumulate(lengths))
         output = self.model.get_output_embeddings()
         with contextlib.ExitStack() as hooks:
             for module, _ in layers:
                 hooks.enter_context(module.register_forward_pre_hook(lambda each, inputs: add(each, inputs[0])))
-            for part in scoring.batches(lengths[:count], 2048):
+            for part in inference.batches(lengths[:count], 2048):
                 progress.update(f"{self.label}: measuring inputs", part.start, count)
-                hidden = flat.hidden_states(self.model, self.lesson.rows[part])
+                hidden = packing.hidden_states(self.model, self.batches.rows[part])
                 if any(module is output for module, _ in layers):
                     add(output, hidden)
         return found
@@ -103,7 +104,7 @@ class Fitting:
             raise Unfittable("none of its tensors is of a type that can be fitted")
         rates = [(each.gain, RATE * 2 ** (2 - each.bits)) for each in scaled]
         rates += [(each.gain, VECTOR_RATE) for each in self.student.vectors]
-        gains, steps, saved = [gain for gain, _ in rates], self.lesson.steps, time.monotonic()
+        gains, steps, saved = [gain for gain, _ in rates], self.batches.steps, time.monotonic()
         optimizer = torch.optim.Adam([{"params": [gain]} for gain in gains], betas=(0.9, 0.99), eps=1e-12)
         self._bound_memory()
         for number in range(self._resume(gains, optimizer), len(steps)):
@@ -132,14 +133,14 @@ class Fitting:
 
     def _divergences(self, task: list[int], general: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """The mean KL of each kind of row, over the trained model's likeliest tokens and all others as one more."""
-        rows: list[Tokens] = [self.lesson.rows[at] for at in task + general]
+        rows: list[Tokens] = [self.batches.rows[at] for at in task + general]
         device = self.student.device
         ids, theirs = (
             torch.cat([self._predicted[name][at] for at in task + general]).to(device) for name in ("ids", "scores")
         )
         # The layers' rounding to bf16 is small beside the file's own. The head's would not be, where logits are large.
-        with torch.autocast(device, torch.bfloat16, hardware.choose_precision("auto", device) == "bf16", False):
-            hidden = flat.hidden_states(self.model, rows)
+        with torch.autocast(device, torch.bfloat16, self.device.precision == "bf16", False):
+            hidden = packing.hidden_states(self.model, rows)
         ours = head.logits(self.model, hidden.float()).log_softmax(-1).gather(1, ids.long())
         rests = [(1 - each.exp().sum(1)).clamp(min=1e-6) for each in (theirs, ours)]
         found = (theirs.exp() * (theirs - ours)).sum(1) + rests[0] * (rests[0] / rests[1]).log()
@@ -149,7 +150,7 @@ class Fitting:
     def _bound_memory(self) -> None:
         """Backward needs every expanded weight. Where they do not fit, each layer is run again for it."""
         weights = sum(each.numel() for each in self.model.parameters())
-        layers = by_layer.layers_of(self.model) if 12 * weights > hardware.free_memory(self.student.device) else []
+        layers = by_layer.layers_of(self.model) if 12 * weights > self.device.free_memory() else []
         for layer in layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 

@@ -54,15 +54,15 @@ class Match:
 
 
 class Index:
-    def __init__(self, half: Mapped) -> None:
+    def __init__(self, f16: Mapped) -> None:
         self._rows: dict[bool, dict[int, tuple[str, int]]] = {False: {}, True: {}}
         self._vectors = collections.defaultdict(list)
-        for name, tensor in half.tensors.items():
+        for name, tensor in f16.tensors.items():
             if tensor.kind in _HALVES:
-                found = {hash(row.tobytes()): (name, at) for at, row in enumerate(numpy.asarray(half.rows(name)))}
+                found = {hash(row.tobytes()): (name, at) for at, row in enumerate(numpy.asarray(f16.rows(name)))}
                 self._rows[name == HEAD] |= found
             elif len(tensor.shape) == 1:
-                self._vectors[half.values(name).numpy().tobytes()].append(name)
+                self._vectors[f16.values(name).numpy().tobytes()].append(name)
 
     def matrix(self, weight: torch.Tensor, is_head: bool) -> Match | None:
         """A head that was saved apart may still equal the embedding, so it is looked for by itself."""

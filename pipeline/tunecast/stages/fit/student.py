@@ -59,8 +59,8 @@ class _Expand(torch.autograd.Function):
 class Matrix:
     """A parameter that lies in the file. Until `quantize`, it gives the 16-bit values."""
 
-    def __init__(self, match: Match, shape: torch.Size, half: Mapped, device: str) -> None:
-        self.parts, self.transposed, self._half, self._device = match.parts, match.transposed, half, device
+    def __init__(self, match: Match, shape: torch.Size, f16: Mapped, device: str) -> None:
+        self.parts, self.transposed, self._f16, self._device = match.parts, match.transposed, f16, device
         self.shape = (*shape[:-2], shape[-1], shape[-2]) if match.transposed else tuple(shape)
         self.users: list[Any] = []
         self.scaled: dict[str, Scaled] = {}
@@ -83,7 +83,7 @@ class Matrix:
             return self.scaled[part.tensor].weight()
         if part.tensor in self._fixed:
             return self._fixed[part.tensor]
-        return self._half.values(part.tensor, part.rows).to(self._device)
+        return self._f16.values(part.tensor, part.rows).to(self._device)
 
     def weight(self) -> torch.Tensor:
         rows = (
@@ -110,11 +110,20 @@ class Vector:
 class Draft(Mapped):
     """A copy of the quantized file, changed in place."""
 
+    def __init__(self, path: Path, plain: Path) -> None:
+        super().__init__(path)
+        self._plain = Mapped(plain)
+
     def covers(self, name: str) -> bool:
         return kind_name(self.tensors[name].kind) in FORMS
 
     def blocks(self, part: Part) -> Blocks:
-        return Blocks.of(self.tensors[part.tensor].kind, self.rows(part.tensor)[part.rows])
+        """With the plain file's scales, since a fit that was stopped at its end has left its gains in the draft."""
+        blocks, plain = (
+            Blocks.of(self.tensors[part.tensor].kind, each.rows(part.tensor)[part.rows]) for each in (self, self._plain)
+        )
+        blocks.set_factors(plain.factors())
+        return blocks
 
     def put(self, name: str, rows: Any, data: Any) -> None:
         old = self.rows(name)
@@ -124,12 +133,12 @@ class Draft(Mapped):
 
 
 class Student:
-    def __init__(self, merged: Path, half: Path, trust_remote_code: bool, device: str) -> None:
+    def __init__(self, merged: Path, f16: Path, trust_remote_code: bool, device: str) -> None:
         self.model = loading.skeleton(merged, trust_remote_code, buffers=True)
-        self.half, self.device = Mapped(half), device
+        self.f16, self.device = Mapped(f16), device
         self.matrices: list[Matrix] = []
         self.vectors: list[Vector] = []
-        index, stored = Index(self.half), by_layer.Parameters(self.model, Checkpoint.of_model(merged))
+        index, stored = Index(self.f16), by_layer.Parameters(self.model, Checkpoint.of_model(merged))
         towers = tuple(f"{name}." for name in loading.towers(self.model))
         aliases: dict[Any, list[str]] = {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
@@ -155,7 +164,7 @@ class Student:
             self.vectors.append(Vector(*found, value.to(self.device, torch.float32)))
             return self.vectors[-1]
         if value.ndim > 1 and (match := index.matrix(value, users == [self.model.get_output_embeddings()])):
-            self.matrices.append(matrix := Matrix(match, value.shape, self.half, self.device))
+            self.matrices.append(matrix := Matrix(match, value.shape, self.f16, self.device))
             matrix.users = users
             return matrix
         return None

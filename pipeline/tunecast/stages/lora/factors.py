@@ -29,7 +29,9 @@ def plain_factors(folder: Path, layout: Layout) -> dict[str, Any]:
     return tensors
 
 
-def write_lora(tool: Converter, adapter: Path, layout: Layout, source: Path, rows: int, out: Path, log: Path) -> None:
+def write_lora(
+    tool: Converter, adapter: Path, layout: Layout, source: Path, vocab_size: int, out: Path, log: Path
+) -> None:
     """`source` holds the base's config."""
     from safetensors.torch import save_file
 
@@ -38,7 +40,7 @@ def write_lora(tool: Converter, adapter: Path, layout: Layout, source: Path, row
         save_file(plain_factors(adapter, layout), folder / "adapter_model.safetensors")
         # Alpha 0 means scale 1.
         (folder / "adapter_config.json").write_text(json.dumps({"lora_alpha": 0}))
-        config_files.write(folder, config_files.pinned(source, rows, "float16"), source, None)
+        config_files.write(folder, config_files.pinned(source, vocab_size, "float16"), source, None)
         converter.convert_lora(tool, folder, folder, folder / out.name, log)
         written = headers.read(folder / out.name)
         # The converter names the file after its folder.

@@ -55,14 +55,16 @@ class Merging:
         )
 
 
-def merge(base: Base, adapter_folder: Path | None, layout: Layout, rows: int, dtype: torch.dtype, out: Path) -> bool:
+def merge(
+    base: Base, adapter_folder: Path | None, layout: Layout, vocab_size: int, dtype: torch.dtype, out: Path
+) -> bool:
     """Write the merged weights into `out`. Returns whether the head is still tied to the embedding."""
     checkpoint = Checkpoint.of_model(base.weights.path)
     adapter = Adapter(adapter_folder, layout) if adapter_folder else None
     plan = Merging(checkpoint.names, adapter, layout, read_settings(base.weights.path / "config.json"))
     rounded = rounded_modules(base, layout)
     shapes = {name: checkpoint.shape(source) for name, source in plan.sources.items()}
-    shapes |= {name: (rows, *shape[1:]) for name, shape in shapes.items() if plan.by_token(name)}
+    shapes |= {name: (vocab_size, *shape[1:]) for name, shape in shapes.items() if plan.by_token(name)}
     tensors = {name: (shape, dtype) for name, shape in shapes.items()}
     # GGUF has this type, so experts that the adapter leaves alone stay a quarter of the size.
     if checkpoint.storage == "mxfp4" and not any(map(plan.adapted, checkpoint.parts)):
@@ -75,9 +77,9 @@ def merge(base: Base, adapter_folder: Path | None, layout: Layout, rows: int, dt
         source, (module, _, kind) = plan.sources[name], layout.name_of(name).rpartition(".")
         rounds = module in rounded and kind == "weight"
         if not (rounds or plan.adapted(name)):
-            yield from _with_rows(checkpoint, source, rows) if plan.by_token(name) else checkpoint.pieces(source)
+            yield from _with_rows(checkpoint, source, vocab_size) if plan.by_token(name) else checkpoint.pieces(source)
             return
-        weight = with_rows(checkpoint.read(source), rows) if plan.by_token(name) else checkpoint.read(source)
+        weight = with_rows(checkpoint.read(source), vocab_size) if plan.by_token(name) else checkpoint.read(source)
         weight = as_training_saw(weight, module, layout, base) if rounds else weight
         weight = adapter.apply(layout.name_of(name), weight.float()) if adapter and plan.adapted(name) else weight
         yield weight
@@ -94,12 +96,12 @@ def merge(base: Base, adapter_folder: Path | None, layout: Layout, rows: int, dt
     return plan.tied
 
 
-def _with_rows(checkpoint: Checkpoint, name: str, rows: int) -> Iterator[torch.Tensor]:
+def _with_rows(checkpoint: Checkpoint, name: str, vocab_size: int) -> Iterator[torch.Tensor]:
     for piece in checkpoint.pieces(name):
-        yield piece[: max(0, rows)]
-        rows -= len(piece)
-    if rows > 0:
-        yield mean_row(checkpoint.pieces(name)).expand(rows, *checkpoint.shape(name)[1:])
+        yield piece[: max(0, vocab_size)]
+        vocab_size -= len(piece)
+    if vocab_size > 0:
+        yield mean_row(checkpoint.pieces(name)).expand(vocab_size, *checkpoint.shape(name)[1:])
 
 
 def _stored(name: str, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

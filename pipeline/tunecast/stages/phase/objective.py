@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tunecast.checks.metrics import Metric
 from tunecast.config.phases import DEFAULTS, Phase
+from tunecast.evaluation.metrics import Metric
 from tunecast.store.content import unkeyed
 
 
@@ -27,11 +27,9 @@ class Objective:
 
     @property
     def trainer(self) -> Any:
-        from tunecast.stages.phase import preferring, rewarding
+        from tunecast.stages.phase import dpo, grpo
 
-        return {"dpo": preferring.Dpo, "orpo": preferring.Orpo, "kto": preferring.Kto, "grpo": rewarding.Grpo}[
-            self.method
-        ]
+        return {"dpo": dpo.Dpo, "orpo": dpo.Orpo, "kto": dpo.Kto, "grpo": grpo.Grpo}[self.method]
 
 
 def reward_of(phase: Phase) -> Metric | None:

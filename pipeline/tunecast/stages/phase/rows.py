@@ -2,29 +2,26 @@
 
 import dataclasses
 import json
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from tunecast.config.phases import Phase
 from tunecast.config.schema import Config
-from tunecast.data import packed
 from tunecast.data.columns import BadRow
-from tunecast.data.encode import Encoded, encode
-from tunecast.data.preferences import Judged, Judging, Preferences
+from tunecast.data.encode import Encoded, Sample, encode
+from tunecast.data.preferences import Preference, PreferenceColumns, Preferences
 from tunecast.data.questions import UNANSWERED, Questions
 from tunecast.data.readers import files as readers
-from tunecast.data.rows import Walk
+from tunecast.data.rows import Row, Walk
 from tunecast.data.shapes import Columns, Conversation, Shapes
-from tunecast.engine.stage import Stage
+from tunecast.engine import Stage
 from tunecast.errors import InputError
 from tunecast.sources.tables import DataFile
-from tunecast.stages.data import HELD_OUT_KEPT, STAND_INS, TEXTS_KEPT, DataFacts, Shuffled
-from tunecast.store import files
-from tunecast.store.content import UNKNOWN, Content
+from tunecast.stages.data import DataFacts, PrepareRows, write_lines
+from tunecast.store.content import UNKNOWN, KeyedAs
 from tunecast.tokenizer.chat import Chat
 
-ITEMS, JUDGED = "items.jsonl", "judged.jsonl"
+ITEMS, HELD_OUT_ITEMS = "items.jsonl", "judged.jsonl"
 
 
 def columns_of(config: Config, phase: Phase, sources: tuple[DataFile, ...]) -> Columns:
@@ -50,16 +47,26 @@ def columns_of(config: Config, phase: Phase, sources: tuple[DataFile, ...]) -> C
 class PhaseWalk(Walk):
     """Each row's `example` is all that training needs: its ids, and what the method knows of its answer."""
 
-    def __init__(self, chat: Chat, method: str, columns: Columns, judging: Judging, max_length: int, strict: bool):
+    def __init__(
+        self,
+        chat: Chat,
+        method: str,
+        columns: Columns,
+        preference_columns: PreferenceColumns,
+        max_length: int,
+        strict: bool,
+    ):
         super().__init__(chat, Columns(), max_length, strict)
-        self.shapes = Questions(columns) if method == "grpo" else Preferences(columns, judging, method == "kto")
+        self.shapes = (
+            Questions(columns) if method == "grpo" else Preferences(columns, preference_columns, method == "kto")
+        )
 
     def _encode(self, shaped: Conversation | str) -> Encoded:
         if isinstance(shaped, str):
             raise BadRow("it has no prompt")
         found = encode(self.chat, shaped, self.max_length)
         found.samples, example = found.samples[-1:], found.example
-        if not isinstance(shaped, Judged):
+        if not isinstance(shaped, Preference):
             if UNANSWERED in example["answer"]:
                 example["answer"] = None
             return dataclasses.replace(found, example=example | {"answer_ids": []})
@@ -75,69 +82,33 @@ class PhaseWalk(Walk):
         return found
 
 
-@dataclass(frozen=True)
-class PreparePhase(Stage[DataFacts]):
-    """Adds `train/items.jsonl` and `judged.jsonl`, the held-out items. Only good answers are among its samples."""
+class PreparePhase(PrepareRows, Stage[DataFacts]):
+    """Adds `train/items.jsonl`, and `judged.jsonl` with the held-out items. Only good answers are among its samples."""
 
     kind = "phase-data"
     worker = "model"
 
-    tokenizer: Content
     method: str
-    train: tuple[DataFile, ...]
-    eval: tuple[DataFile, ...]
-    columns: Columns
-    judging: Judging
-    holdout: float | None
-    max_length: int
-    strict: bool
+    preference_columns: Annotated[PreferenceColumns, KeyedAs("judging")]
 
     def run(self, out: Path, log: Path) -> DataFacts:
-        chat = Chat.load(self.tokenizer.path)
-        walk = PhaseWalk(chat, self.method, self.columns, self.judging, self.max_length, self.strict)
-        held_out, stand_ins, stops, markers = Shuffled(HELD_OUT_KEPT), Shuffled(STAND_INS), set[int](), set[int]()
-        for row in walk.rows(self.eval) if self.eval else ():
-            held_out.add(row)
-        longest, marks = 0, []
-        with (
-            packed.writer(out / "train") as append,
-            (out / "train" / ITEMS).open("w", encoding="utf-8") as items,
-            (out / "texts.jsonl").open("w", encoding="utf-8") as texts,
-        ):
-            for row in walk.rows(self.train, held_out.prompts()):
-                stops |= row.encoded.stops
-                if row.in_slice(self.holdout or 0):
-                    held_out.add(row)
-                    continue
-                stand_ins.add(row)
-                example, sample = row.encoded.example, row.encoded.samples[0]
-                longest = max(longest, *(len(each.ids) for each in row.encoded.samples))
-                markers |= {each for each in chat.added.keys() & set(sample.ids) if chat.added[each]["special"]}
-                for item in self.items(example):
-                    items.write(json.dumps(item) + "\n")
-                    marks.append(item.get("good"))
-                if example.get("good"):
-                    append(sample.ids, sample.trained)
-                if stand_ins.count <= TEXTS_KEPT:
-                    texts.write(json.dumps(sample.text if example["answer_ids"] else example["prompt"]) + "\n")
-        if not marks:
-            raise InputError(f"All {held_out.count} row(s) fell in the held-out slice. Add rows, or set holdout: 0.")
-        files.write_json(out / "train" / "markers.json", sorted(markers))
-        files.write_json(out / "dropped.json", [row.model_dump() for row in walk.dropped])
-        examples = [json.loads(line) for line in held_out.lines() or stand_ins.lines()]
-        _write_lines(out / JUDGED, [item for each in examples for item in self.items(each)])
-        _write_lines(out / "held_out.jsonl", [each | {"answer": None} for each in examples])
-        return DataFacts(
-            rows=stand_ins.count,
-            held_out=held_out.count,
-            examples=len(examples),
-            example_tokens=sum(len(each["prompt_ids"]) + (len(each["answer_ids"]) or 24) for each in examples)
-            // len(examples),
-            longest=longest,
-            stops=sorted(stops),
-            answers=False,
-            warnings=walk.warnings() + self._balance(marks),
-        )
+        chat, marks = Chat.load(self.tokenizer.path), list[bool | None]()
+        walk = PhaseWalk(chat, self.method, self.columns, self.preference_columns, self.max_length, self.strict)
+
+        def take(row: Row) -> list[tuple[Sample, bool]]:
+            example, sample = row.encoded.example, row.encoded.samples[0]
+            for item in self.items(example):
+                items.write(json.dumps(item) + "\n")
+                marks.append(item.get("good"))
+            text = sample.text if example["answer_ids"] else example["prompt"]
+            return [(dataclasses.replace(sample, text=text), bool(example.get("good")))]
+
+        with (out / ITEMS).open("w", encoding="utf-8") as items:
+            facts, examples = self.write(walk, out, take, "holdout: 0")
+        (out / ITEMS).rename(out / "train" / ITEMS)
+        write_lines(out / HELD_OUT_ITEMS, (item for each in examples for item in self.items(each)))
+        write_lines(out / "held_out.jsonl", (each | {"answer": None} for each in examples))
+        return facts.model_copy(update={"answers": False, "warnings": facts.warnings + self._balance(marks)})
 
     def items(self, example: dict[str, Any]) -> list[dict[str, Any]]:
         """For KTO, a pair is a good answer and a bad one."""
@@ -159,8 +130,4 @@ class PreparePhase(Stage[DataFacts]):
                 f"All answers in {label} are marked {'good' if good else 'bad'}, and KTO needs both kinds. {advice}"
             )
         uneven = f"{good:,} of the {len(marks):,} answers in {label} are marked good, so the rarer kind weighs more."
-        return [uneven] * (not 0.25 <= good / len(marks) <= 0.75)
-
-
-def _write_lines(path: Path, values: list[Any]) -> None:
-    path.write_text("".join(json.dumps(each) + "\n" for each in values), encoding="utf-8")
+        return [] if 0.25 <= good / len(marks) <= 0.75 else [uneven]

@@ -2,13 +2,10 @@
 
 import json
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunecast.engine.run import Run
-from tunecast.engine.stage import Facts, Stage
-from tunecast.engine.step import step
+from tunecast.engine import Facts, Run, Stage, step
 from tunecast.llamacpp import header as headers
 from tunecast.ollama import modelfile
 from tunecast.outcome import FileResult
@@ -16,11 +13,11 @@ from tunecast.report import page
 from tunecast.results import Result
 from tunecast.sources.models import TRAINED_ON, read_settings
 from tunecast.stages.data import Data
+from tunecast.stages.fidelity import Concluded, file_name
 from tunecast.stages.merge import Merged
 from tunecast.stages.publish import card
 from tunecast.stages.publish.about import CONFIG, About, licence
 from tunecast.stages.values import File, Tuned
-from tunecast.stages.verify import Checked, file_name
 from tunecast.store import files, output, records
 from tunecast.store.content import Content, unkeyed
 from tunecast.store.hashing import digest, file_digest
@@ -36,41 +33,41 @@ class BundleFacts(Facts):
 
 @step("publish")
 def publish(
-    run: Run,
-    checked: Sequence[Checked],
-    lora: Checked | None,
-    projector: File | None,
-    tuned: Tuned,
-    merged: Merged,
-    data: Data | None,
+    run: Run, checked: Concluded, projector: File | None, tuned: Tuned, merged: Merged, data: Data | None
 ) -> None:
-    config, ggufs = run.config, [each.file for each in (*checked, lora) if each]
+    config, ggufs, result = run.config, [each.file for each in checked.files], run.report(checked.verdict)
+    result.files = [file.model_copy() for file in result.files]
     if projector:
         ggufs.append(projector)
         size, path = projector.made.manifest.bytes, projector.content.path
-        run.result.files.append(
+        result.files.append(
             FileResult(path=path, quant=projector.quant, role="projector", bytes=size, sha256=projector.sha256)
         )
     entries = [Entry(file_name(run, file), file.content, file.quant) for file in ggufs]
-    entries += [Entry("tokenizer", tuned.tokenizer), *([Entry("adapter", tuned.adapter)] if tuned.adapter else [])]
-    entries += [Entry("merged", merged.made.part())] * config.export.merged
+    entries.append(Entry("tokenizer", tuned.tokenizer))
+    needed = [file.made for file in ggufs]
+    if tuned.model.adapter:
+        entries.append(Entry("adapter", tuned.model.adapter))
+    if config.export.merged:
+        entries.append(Entry("merged", merged.made.part()))
+        needed.append(merged.made)
     stage = Bundle(
         entries=tuple(entries),
         system=config.data.system,
         model=tuned.source.model.name,
-        base={"base": tuned.base.form, "double_quant": tuned.base.double_quant},
+        base={"base": tuned.model.base.form, "double_quant": tuned.model.base.double_quant},
         context=config.export.context_length,
         longest=data.facts.longest if data else 0,
-        verdict=f"#{digest(run.result.model_dump(mode='json', include={'checks', 'verdict'}))}",
-        result=run.result,
-        about=About.of(run, tuned, data),
+        verdict=f"#{digest(result.model_dump(mode='json', include={'checks', 'verdict'}))}",
+        result=result,
+        about=About.of(run.config, tuned, data, checked.verdict),
     )
     bundle = run.obtain(stage)
 
     def deliver() -> None:
-        for made in [*(file.made for file in ggufs), *[merged.made] * config.export.merged]:
+        for made in needed:
             run.need(made)
-        run.result.warn(*output.deliver(run.store, bundle, config.output))
+        run.warn(*output.deliver(run.store, bundle, config.output, config.name, run.found_release))
 
     began = project(config, run.store)
     if difference := output.difference(config.output, bundle):
@@ -80,9 +77,9 @@ def publish(
         name=config.name, output=str(config.output), bundle=bundle.manifest.id, artifacts=used, first_output=began
     )
     records.save_release(run.store, release)
-    for told, file in zip(run.result.files, ggufs, strict=True):
+    for told, file in zip(result.files, ggufs, strict=True):
         told.path = config.output / file_name(run, file)
-    run.result.output, run.result.report = config.output, config.output / "report.html"
+    run.show(files=result.files, output=config.output, report=config.output / "report.html")
 
 
 @dataclass(frozen=True)
@@ -92,7 +89,6 @@ class Entry:
     quant: str | None = None
 
 
-@dataclass(frozen=True)
 class Bundle(Stage[BundleFacts]):
     kind = "publish"
 

@@ -10,7 +10,7 @@ import yaml
 from tunecast.config.phases import DEFAULTS
 from tunecast.config.schema import Config
 from tunecast.config.sections import Machine
-from tunecast.engine.run import Run
+from tunecast.outcome import Verdict
 from tunecast.sources.download import public
 from tunecast.stages.data import Data
 from tunecast.stages.values import Tuned
@@ -30,27 +30,29 @@ class About:
     revision: str | None = unkeyed(default=None)
 
     @classmethod
-    def of(cls, run: Run, tuned: Tuned, data: Data | None) -> "About":
-        config, model = run.config, tuned.source.model
-        return cls(_training(run, tuned, data), config.data.prompt, _resolved(config, model.name), model.revision)
+    def of(cls, config: Config, tuned: Tuned, data: Data | None, verdict: Verdict) -> "About":
+        model = tuned.source.model
+        return cls(
+            _training(config, tuned, data, verdict), config.data.prompt, _resolved(config, model.name), model.revision
+        )
 
 
-def _training(run: Run, tuned: Tuned, data: Data | None) -> dict[str, str]:
-    if not tuned.adapter:
+def _training(config: Config, tuned: Tuned, data: Data | None, verdict: Verdict) -> dict[str, str]:
+    if not tuned.model.adapter:
         return {}
-    config, adapter = run.config, files.read_json(tuned.adapter.path / "adapter_config.json")
+    adapter = files.read_json(tuned.model.adapter.path / "adapter_config.json")
     kind = "DoRA" if adapter.get("use_dora") else "rsLoRA" if adapter.get("use_rslora") else "LoRA"
     found = {
         "Method": f"{kind} of rank {adapter.get('r')}, alpha {adapter.get('lora_alpha')}",
         "Base weights": "rounded to NF4 (QLoRA)"
-        if tuned.base.form == "nf4" or tuned.source.prequantized
+        if tuned.model.base.form == "nf4" or tuned.source.prequantized
         else "16 bits",
-        "Merged onto": "the original weights" if "merged" in run.result.models else "the weights that training saw",
+        "Merged onto": "the original weights" if "merged" in verdict.models else "the weights that training saw",
     }
     phases = {
         f"Phase {told.phase}": f"{told.method} on {', '.join(_placeless(each.path) for each in phase.data)}, "
         f"{told.curve[-1][0]:,} steps at a rate of {phase.over(config.train).learning_rate:g}"
-        for phase, told in zip(config.phases, run.result.phases, strict=True)
+        for phase, told in zip(config.phases, verdict.phases, strict=True)
     }
     if config.adapter or not (data and config.data.train):
         return found | ({"Trained": "elsewhere"} if config.adapter else {}) | phases
@@ -58,7 +60,7 @@ def _training(run: Run, tuned: Tuned, data: Data | None) -> dict[str, str]:
     return found | {
         "Dataset": ", ".join(_placeless(source.path) for source in config.data.train),
         "Rows": f"{data.facts.training_rows:,} trained on, {data.facts.held_out:,} held out",
-        "Steps": f"{run.result.loss[-1][0]:,}, of {recipe.batch_size} rows each",
+        "Steps": f"{verdict.loss[-1][0]:,}, of {recipe.batch_size} rows each",
         "Learning rate": f"{recipe.learning_rate:g}, {recipe.lr_scheduler_type}",
         **phases,
     }

@@ -15,12 +15,13 @@ def write(result: Outcome, system: str | None, with_modelfile: bool, about: Abou
     base = result.model if on_hub else Path(result.model or "").name
     main = result.whole_files[0]
     file = shlex.quote("./" + main.path.name)
-    eyes = f" --mmproj {shlex.quote('./' + result.projector.path.name)}" if result.projector else ""
+    mmproj = f" --mmproj {shlex.quote('./' + result.projector.path.name)}" if result.projector else ""
     commands = [f"tunecast chat {file}", f"tunecast host {file}    # an OpenAI-compatible endpoint"]
     commands += [
-        f"llama-server -m {file}{eyes} --jinja    # with llama.cpp installed; `tunecast doctor` shows Tunecast's"
+        f"llama-server -m {file}{mmproj} --jinja    # with llama.cpp installed; `tunecast doctor` shows Tunecast's"
     ]
-    commands += [f"ollama create {ollama_name(result.name or '')} -f Modelfile"] * with_modelfile
+    if with_modelfile:
+        commands.append(f"ollama create {ollama_name(result.name or '')} -f Modelfile")
     relation, tags, what = (
         ("finetune", "lora, ", "A fine-tune of") if about.training else ("quantized", "", "A GGUF of")
     )
@@ -32,10 +33,7 @@ def write(result: Outcome, system: str | None, with_modelfile: bool, about: Abou
     for each in verdict.statements(result):
         opening, colon, rest = _escaped(each.text).partition(": ")
         lines += [f"- **{opening}**{colon}{rest}", *(f"  - {_escaped(advice)}" for advice in each.advice)]
-    lines += [
-        "",
-        f"{what} {_escaped(base or '')}, exported by Tunecast. The base model's licence{terms} applies.",
-    ]
+    lines += ["", f"{what} {_escaped(base or '')}, exported by Tunecast. The base model's licence{terms} applies."]
     lines += ["", *_table(text.figure_rows(result)), ""]
     lines += [f"On {main.rows} rows. Files are measured in llama.cpp, and the others in PyTorch. {text.LEGEND}"]
     lines += ["", "## Use", "", _fenced("\n".join(commands))]

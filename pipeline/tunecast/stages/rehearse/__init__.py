@@ -3,16 +3,14 @@
 import dataclasses
 import shutil
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from tunecast import processes
 from tunecast.checks import metadata, prompts, resolve, soundness, token_ids
 from tunecast.config.sections import Recipe
 from tunecast.data.encode import read_examples, read_lines
-from tunecast.engine.run import Run
-from tunecast.engine.stage import Facts, Made, Stage
-from tunecast.engine.step import step
+from tunecast.engine import Facts, Made, Run, Stage, step
 from tunecast.errors import CheckError, InputError, StageError
 from tunecast.llamacpp import converter, native, toolchain
 from tunecast.llamacpp import header as headers
@@ -22,18 +20,19 @@ from tunecast.llamacpp.toolchain import Converter, Runtime
 from tunecast.model import config_files
 from tunecast.model.base import EXPANDED, safetensors_index, storage, weight_files
 from tunecast.model.families import family
-from tunecast.outcome import Findings, StageResult
+from tunecast.outcome import Findings
+from tunecast.outcome import StageResult as StageResult
 from tunecast.sources.models import read_settings
 from tunecast.stages.adapter import take_in
-from tunecast.stages.adapter.fit import FitAdapter
-from tunecast.stages.data import Data, sight_of
-from tunecast.stages.rehearse.trial import Shrink, Trial, TrialRun, Tuning, refusal
+from tunecast.stages.adapter.shapes import CheckAdapterShapes
+from tunecast.stages.data import Data, image_processor_of
+from tunecast.stages.rehearse.miniature import ExportMiniature, RunMiniature, Shrink, TrainOptions, refusal
 from tunecast.stages.source import Source
 from tunecast.stages.stamp import Serving
 from tunecast.stages.tokenizer import Tokenizer
 from tunecast.stages.values import Rehearsal, Sizes
 from tunecast.store import files
-from tunecast.store.content import Content
+from tunecast.store.content import Content, KeyedAs
 from tunecast.tokenizer.chat import Chat
 
 PROMPTS_REHEARSED = 50
@@ -51,8 +50,8 @@ def rehearse(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None) 
     """Several steps under one name, so that in a plan what follows waits only for the part that it uses."""
     architecture = _build(run, source)
     vocabulary = _prove(run, source, tokenizer, architecture)
-    _try_copy(run, source)
-    _try_sight(run, source, tokenizer, data)
+    _try_miniature(run, source)
+    _try_images(run, source, tokenizer, data)
     _serve(run, tokenizer, vocabulary, data)
     return Rehearsal(architecture, vocabulary)
 
@@ -71,12 +70,14 @@ def _build(run: Run, source: Source) -> Made[Sizes]:
 
 @step("preflight")
 def _prove(run: Run, source: Source, tokenizer: Tokenizer, architecture: Made[Sizes]) -> Made[VocabularyFacts]:
-    tools, rows = run.tools, tokenizer.facts.embedding_rows
+    tools, vocab_size = run.tools, tokenizer.facts.vocab_size
     if source.adapter:
-        adapter, rows = take_in(run, source, tokenizer, layout := architecture.part("layout.json"))
+        adapter, vocab_size = take_in(run, source, tokenizer, layout := architecture.part("layout.json"))
         trust, lora_file = run.config.trust_remote_code, run.config.export.lora
-        run.obtain(FitAdapter(adapter.part("adapter"), source.model_config, layout, rows, trust, lora_file))
-    stage = Vocabulary(tokenizer.part("tokenizer"), source.model_config, rows, tools.converter, tools.runtime)
+        run.obtain(
+            CheckAdapterShapes(adapter.part("adapter"), source.model_config, layout, vocab_size, trust, lora_file)
+        )
+    stage = Vocabulary(tokenizer.part("tokenizer"), source.model_config, vocab_size, tools.converter, tools.runtime)
     vocabulary = run.obtain(stage)
     if not vocabulary.facts.known and _may_go_native(run):
         tools.require_native()
@@ -95,25 +96,25 @@ def _may_go_native(run: Run) -> bool:
 
 def _build_advice(run: Run) -> str:
     advice = " Install cmake, make and a C++ compiler, with llamacpp.runtime=auto, so that a newer one can be built."
-    return advice * (run.tools.runtime == toolchain.prebuilt())
+    return advice if run.tools.runtime == toolchain.prebuilt() else ""
 
 
 @step("preflight", when=lambda config: config.verify.rehearse)
-def _try_copy(run: Run, source: Source) -> None:
+def _try_miniature(run: Run, source: Source) -> None:
     config, tools, settings = run.config, run.tools, run.config.train.recipe()
     modules = tuple(settings.target_modules), tuple(settings.modules_to_save)
     tuning = (
         None
         if source.adapter or config.whole
-        else Tuning(settings.base, *modules, settings.use_dora, config.export.lora)
+        else TrainOptions(settings.base, *modules, settings.use_dora, config.export.lora)
     )
     copy = run.obtain(Shrink(source.model_config, config.trust_remote_code)).part()
-    trial = run.obtain(Trial(copy, config.trust_remote_code, tuning, tools.converter))
-    if not trial.facts.built:
+    exported = run.obtain(ExportMiniature(copy, config.trust_remote_code, tuning, tools.converter))
+    if not exported.facts.built:
         return
 
     def problem(runtime: Runtime) -> str | None:
-        return run.obtain(TrialRun(trial.part(), runtime)).facts.problem
+        return run.obtain(RunMiniature(exported.part(), runtime)).facts.problem
 
     if problem(tools.runtime) and _may_go_native(run):
         tools.require_native()
@@ -128,11 +129,11 @@ def _try_copy(run: Run, source: Source) -> None:
 
 
 @step("preflight")
-def _try_sight(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None) -> None:
-    sight = sight_of(run, source, tokenizer.path / "tokenizer", data) if source.sees else None
-    if not (sight and sight.layout.wrong_in_prebuilt):
+def _try_images(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None) -> None:
+    image_processor = image_processor_of(run, source, tokenizer, data)
+    if not (image_processor and image_processor.layout.wrong_in_prebuilt):
         return
-    problem = f"{toolchain.prebuilt().version} {sight.layout.wrong_in_prebuilt}."
+    problem = f"{toolchain.prebuilt().version} {image_processor.layout.wrong_in_prebuilt}."
     if _may_go_native(run):
         run.tools.require_native()
     if run.tools.runtime == toolchain.prebuilt():
@@ -145,15 +146,13 @@ def _serve(run: Run, tokenizer: Tokenizer, vocabulary: Made[VocabularyFacts], da
     texts, held_out = (data.part("texts.jsonl"), data.part("held_out.jsonl")) if data else (None, None)
     proven, accept = vocabulary.part("vocabulary.gguf"), run.config.verify.accept_token_differences
     served = run.obtain(Preflight(tokenizer.part("tokenizer"), proven, run.tools.runtime, texts, held_out, accept))
-    run.result.extend(findings := Findings(**files.read_json(served.path / "findings.json")), "vocabulary")
+    run.add_checks(findings := Findings(**files.read_json(served.path / "findings.json")), "vocabulary")
     if findings.failures:
-        run.note(StageResult(name="preflight", status="failed", reason=findings.failures[0].detail))
         raise CheckError(f"The rehearsal of the export failed, so nothing was trained.\n{findings.failure_text()}")
     if run.config.export.stop:
         Serving.of(run.config, data).apply(header := headers.read(proven.path), header)
 
 
-@dataclass(frozen=True)
 class Architecture(Stage[Sizes]):
     """Shows that transformers can build the model and PEFT can adapt it. Makes `layout.json`."""
 
@@ -193,7 +192,6 @@ class Architecture(Stage[Sizes]):
         return Sizes(parameters=sum(sizes), unrounded=unrounded, largest=max(sizes))
 
 
-@dataclass(frozen=True)
 class Vocabulary(Stage[VocabularyFacts]):
     """Converts the vocabulary alone, and proves it by ids. Makes `vocabulary.gguf`."""
 
@@ -202,12 +200,12 @@ class Vocabulary(Stage[VocabularyFacts]):
 
     tokenizer: Content
     model_config: Content
-    rows: int
+    vocab_size: Annotated[int, KeyedAs("rows")]
     converter: Converter
     runtime: Runtime
 
     def run(self, out: Path, log: Path) -> VocabularyFacts:
-        config = config_files.pinned(self.model_config.path, self.rows, "float16")
+        config = config_files.pinned(self.model_config.path, self.vocab_size, "float16")
         with tempfile.TemporaryDirectory(dir=out) as name:
             folder = Path(shutil.copytree(self.tokenizer.path, Path(name) / "model"))
             config_files.write(folder, config, self.model_config.path, None)
@@ -215,7 +213,7 @@ class Vocabulary(Stage[VocabularyFacts]):
         if (rope := metadata.check_rope(suggested, config)).failures:
             raise CheckError(f"The converter loses the model's settings.\n{rope.failure_text()}")
         chat = Chat.load(self.tokenizer.path)
-        proven = resolve.resolve(chat, self.rows, suggested, self.runtime, log, trusted=True)
+        proven = resolve.resolve(chat, self.vocab_size, suggested, self.runtime, log, trusted=True)
         headers.write(proven, out / "vocabulary.gguf")
         facts = VocabularyFacts(architecture=proven.get("general.architecture"), pre=proven.get(fields.PRE))
         try:
@@ -228,7 +226,6 @@ class Vocabulary(Stage[VocabularyFacts]):
         return facts
 
 
-@dataclass(frozen=True)
 class Preflight(Stage[Facts]):
     """Holds the vocabulary in llama.cpp against the tokenizer, on probes and on the user's own rows."""
 

@@ -2,21 +2,20 @@
 
 import dataclasses
 import gc
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any, ClassVar
 
-from tunecast.config.sections import Machine, Recipe
-from tunecast.data.encode import read_examples
+from tunecast.config.sections import Machine, Recipe, TrainSettings
+from tunecast.data.encode import Example, read_examples
 from tunecast.data.packed import Tokens
-from tunecast.engine import reasons
-from tunecast.engine.run import Run
-from tunecast.engine.stage import Facts, Keep, Made, Stage
-from tunecast.engine.step import step
+from tunecast.engine import Facts, Keep, Made, Run, Stage, reasons, step
 from tunecast.errors import InputError, StageError
-from tunecast.model.base import Base
+from tunecast.model.base import Base, Model
 from tunecast.sources.models import read_settings
 from tunecast.stages import recorded, resources
-from tunecast.stages.data import CURVE_ROWS, Data, sight_of
+from tunecast.stages.data import CURVE_ROWS, Data, image_processor_of, untuned
 from tunecast.stages.reference import expect_checks
 from tunecast.stages.rounding import refuse_to_erase, warn_of_nf4
 from tunecast.stages.source import NO_ADAPTER, Source
@@ -24,8 +23,8 @@ from tunecast.stages.tokenizer import Tokenizer
 from tunecast.stages.train.job import Job
 from tunecast.stages.values import Rehearsal, Tuned
 from tunecast.store import files, records
-from tunecast.store.content import UNKNOWN, Content, unkeyed
-from tunecast.vision.sight import Sight
+from tunecast.store.content import UNKNOWN, Content, KeyedAs, unkeyed
+from tunecast.vision.image_processor import ImageProcessor
 
 
 class OtherNode(StageError):
@@ -61,9 +60,7 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
             raise InputError("train.fsdp cannot go with images. Use train.processes alone.")
         if run.request.redo == "train" or not run.has(stage()):
             refuse_to_erase(run, source, architecture)
-            warn_of_nf4(
-                run, source, architecture.facts, tokenizer.facts.embedding_rows, data, tokenizer.path / "tokenizer"
-            )
+            warn_of_nf4(run, untuned(run, source, tokenizer, data, architecture), data)
 
     if run.request.may_train:
         if run.works and stage().base.digest == UNKNOWN and recorded.trained_before(run, source.dataset):
@@ -76,8 +73,8 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
         adapter = _stored(run, source, Train.of(run, source, source.base(run).weights, tokenizer, data))
     run.store.drop_checkpoints(adapter)
     if adapter.facts.own_code not in (None, source.runs_own_code(config)):
-        run.result.warn(
-            f"The adapter was trained with trust_remote_code={str(adapter.facts.own_code).lower()}, and is now judged "
+        run.warn(
+            f"The adapter was trained with trust_remote_code={str(adapter.facts.own_code).lower()}, and is now scored "
             "on the other code for this model. Set it back, or use --redo train."
         )
     record = None
@@ -90,8 +87,7 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
             artifacts={"tokenizer": tokenizer.manifest.id, "data": data.manifest.id, "adapter": adapter.manifest.id},
         )
         records.save_run(run.store, record)
-    rows = tokenizer.facts.embedding_rows
-    return Tuned(source, source.base(run), tokenizer.part("tokenizer"), architecture, rows, adapter, record)
+    return untuned(run, source, tokenizer, data, architecture).after(adapter, record)
 
 
 def _stored(run: Run, source: Source, stage: "Train") -> Made[TrainFacts]:
@@ -111,18 +107,15 @@ def _stored(run: Run, source: Source, stage: "Train") -> Made[TrainFacts]:
     raise InputError(f"{NO_ADAPTER}{differs}")
 
 
-@dataclass(frozen=True)
-class Train(Stage[TrainFacts]):
+@dataclass(frozen=True, kw_only=True)
+class Training:
     """Makes `adapter/`, and `training.json` with the loss curves."""
 
-    kind = "train"
-    keep = Keep.PRECIOUS
-    trains = True
-    worker = "model"
+    keep: ClassVar[Keep] = Keep.PRECIOUS
+    trains: ClassVar[bool] = True
+    worker: ClassVar[str | None] = "model"
 
     samples: Content
-    base: Content
-    rows: int
     new_tokens: Content
     settings: Recipe
     micro_batch: int = unkeyed()
@@ -130,57 +123,72 @@ class Train(Stage[TrainFacts]):
     name: str = unkeyed()
     tokenizer: Content = unkeyed()
     held_out: Content = unkeyed()
-    trust_remote_code: bool = unkeyed()
     checkpoints: Path = unkeyed()
+
+    @staticmethod
+    def fields(run: Run, settings: TrainSettings, tokenizer: Tokenizer, data: Data) -> dict[str, Any]:
+        return {
+            "samples": data.part("train"),
+            "new_tokens": tokenizer.part("new_tokens.json"),
+            "settings": settings.recipe(),
+            "micro_batch": settings.batch_size,
+            "machine": settings.machine(),
+            "tokenizer": tokenizer.part("tokenizer"),
+            "held_out": data.part("held_out.jsonl"),
+            "checkpoints": run.store.root / "checkpoints",
+        }
+
+    def job(self, model: Model, artifact_id: str, held_out: Sequence[Example], objective: Any = None) -> Job:
+        return Job(
+            name=self.name,
+            model=model,
+            samples=self.samples.path,
+            held_out=[Tokens.of(example.prompt_ids, example.answer_ids) for example in held_out],
+            new_tokens={int(token): pieces for token, pieces in files.read_json(self.new_tokens.path).items()},
+            markers=files.read_json(self.samples.path / "markers.json"),
+            tokenizer=self.tokenizer.path,
+            recipe=self.settings.in_passes_of(self.micro_batch),
+            machine=self.machine,
+            checkpoints=self.checkpoints / artifact_id.partition("/")[2],
+            objective=objective,
+        )
+
+
+class Train(Training, Stage[TrainFacts]):
+    kind = "train"
+
+    base: Content
+    vocab_size: Annotated[int, KeyedAs("rows")]
+    trust_remote_code: bool = unkeyed()
     chosen_on: Content | None = None
     """With `keep_best`, the held-out rows decide the adapter, and so does how often they are looked at."""
     chosen_every: int | None = None
-    sight: Sight | None = None
+    image_processor: Annotated[ImageProcessor | None, KeyedAs("sight")] = None
     other_node: int | None = None
     """A later node keeps nothing, and must not lock or build the first one's folder in a shared store."""
 
     @classmethod
     def of(cls, run: Run, source: Source, weights: Content, tokenizer: Tokenizer, data: Data) -> "Train":
         return cls(
-            samples=data.part("train"),
-            base=weights,
-            rows=tokenizer.facts.embedding_rows,
-            new_tokens=tokenizer.part("new_tokens.json"),
-            settings=run.config.train.recipe(),
-            micro_batch=run.config.train.batch_size,
-            machine=run.config.train.machine(),
+            **cls.fields(run, run.config.train, tokenizer, data),
             name=run.config.name,
-            tokenizer=tokenizer.part("tokenizer"),
-            held_out=data.part("held_out.jsonl"),
+            base=weights,
+            vocab_size=tokenizer.facts.vocab_size,
             trust_remote_code=run.config.trust_remote_code,
-            checkpoints=run.store.root / "checkpoints",
             chosen_on=data.part("held_out.jsonl") if run.config.train.keep_best else None,
             chosen_every=run.config.train.eval_steps if run.config.train.keep_best else None,
-            sight=sight_of(run, source, tokenizer.path / "tokenizer", data),
-        )
-
-    def job(self) -> Job:
-        # The figures are taken on the first rows, so a step is chosen on the last.
-        examples = read_examples(self.held_out.path, None if self.chosen_on else CURVE_ROWS)[-CURVE_ROWS:]
-        return Job(
-            name=self.name,
-            base=Base(self.base, self.settings.base, self.settings.double_quant, self.trust_remote_code, self.sight),
-            rows=self.rows,
-            samples=self.samples.path,
-            held_out=[Tokens.of(example.prompt_ids, example.answer_ids) for example in examples],
-            new_tokens={int(token): pieces for token, pieces in files.read_json(self.new_tokens.path).items()},
-            markers=files.read_json(self.samples.path / "markers.json"),
-            tokenizer=self.tokenizer.path,
-            recipe=self.settings.in_passes_of(self.micro_batch),
-            machine=self.machine,
-            checkpoints=self.checkpoints / dataclasses.replace(self, other_node=None).id.partition("/")[2],
+            image_processor=image_processor_of(run, source, tokenizer, data),
         )
 
     def run(self, out: Path, log: Path) -> TrainFacts:
-        return carry_out(self.job(), out, log)
+        # The figures are taken on the first rows, so a step is chosen on the last.
+        examples = read_examples(self.held_out.path, None if self.chosen_on else CURVE_ROWS)[-CURVE_ROWS:]
+        recipe, first_node = self.settings, dataclasses.replace(self, other_node=None)
+        base = Base(self.base, recipe.base, recipe.double_quant, self.trust_remote_code, self.image_processor)
+        return run_job(self.job(Model(base, self.vocab_size), first_node.id, examples), out, log)
 
 
-def carry_out(job: Job, out: Path, log: Path) -> TrainFacts:
+def run_job(job: Job, out: Path, log: Path) -> TrainFacts:
     if job.machine.processes * job.machine.nodes > 1:
         from tunecast.stages.train.launch import launch
 
@@ -200,6 +208,7 @@ def carry_out(job: Job, out: Path, log: Path) -> TrainFacts:
     return TrainFacts(
         device=facts["device"],
         precision=facts["precision"],
-        own_code=job.base.trust_remote_code and "auto_map" in read_settings(job.base.weights.path / "config.json"),
+        own_code=job.model.base.trust_remote_code
+        and "auto_map" in read_settings(job.model.base.weights.path / "config.json"),
         warnings=warnings + facts.get("warnings", []),
     )

@@ -8,15 +8,14 @@ from typing import Any
 
 from tunecast.config.sections import Machine, Recipe
 from tunecast.data.packed import Tokens
-from tunecast.model.base import Base
+from tunecast.model.base import Model
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
-    base: Base
-    rows: int
-    """Of the embedding."""
+    model: Model
+    """With the adapter to go on from, if there is one."""
     samples: Path
     held_out: list[Tokens]
     new_tokens: dict[int, list[int]]
@@ -25,8 +24,6 @@ class Job:
     recipe: Recipe
     machine: Machine
     checkpoints: Path
-    start: Path | None = None
-    """The adapter to go on from."""
     objective: Any = None
     """A phase's, when it is not plain training. It names its trainer."""
 

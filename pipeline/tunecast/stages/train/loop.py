@@ -14,7 +14,8 @@ import transformers
 from tunecast import progress
 from tunecast.errors import InputError, StageError
 from tunecast.model import hardware, loading, lora
-from tunecast.stages.train import checkpoints, course, crowding, fused, neftune, sharding
+from tunecast.model.hardware import Device
+from tunecast.stages.train import callbacks, checkpoints, cpu_contention, fused, neftune, sharding
 from tunecast.stages.train.job import Job, Schedule
 from tunecast.stages.train.trainer import Trainer
 from tunecast.stages.train.watcher import Watcher
@@ -23,7 +24,7 @@ from tunecast.store import files
 HELD_OUT_LOSSES = 4
 
 
-def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
+def train(job: Job, out: Path, more_callbacks: tuple[Any, ...] = ()) -> None:
     """Write `adapter/` and `training.json` into `out`."""
     recipe, machine = job.recipe, job.machine
     hardware.reuse_freed_memory()
@@ -31,22 +32,24 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
     kind = job.objective.trainer if job.objective else Trainer
     samples = kind.read(job)
     schedule = Schedule(recipe, len(samples))
-    facts = _hardware(job, resumed[1] if resumed else None)
-    arguments = _arguments(kind, job, schedule.steps, facts)
-    resumed, facts = _agree((resumed, facts))
-    model = _model(job, facts, arguments.device)
+    device = _device(job, resumed[1] if resumed else None)
+    arguments = _arguments(kind, job, schedule.steps, device)
+    resumed, device = _agree((resumed, device))
+    skipped = resumed[1]["skipped_steps"] if resumed else 0
+    facts = {"device": device.type, "precision": device.precision, "skipped_steps": skipped}
+    model = _model(job, device, arguments.device)
     inner = model.get_base_model()
     wanted = machine.gradient_checkpointing and not machine.fsdp
     tokens = samples.longest * recipe.batch_size
-    if wanted and (machine.gradient_checkpointing is True or _needs_checkpointing(inner, tokens, facts)):
+    if wanted and (machine.gradient_checkpointing is True or _needs_checkpointing(inner, tokens, device)):
         inner.gradient_checkpointing_enable({"use_reentrant": False})
     looks = HELD_OUT_LOSSES * (2 if recipe.keep_best else 1)
     eval_steps = max(1, schedule.steps // looks) if machine.eval_steps is None else machine.eval_steps
     watcher = Watcher(job.held_out, eval_steps, machine.checkpoint_minutes * 60, facts)
-    best = course.KeepBest(model, resumed[0] if resumed else None) if recipe.keep_best else None
+    best = callbacks.KeepBest(model, resumed[0] if resumed else None) if recipe.keep_best else None
     if recipe.neftune_noise_alpha:
         neftune.add_noise(model, recipe.neftune_noise_alpha)
-    crowd = crowding.Crowding()
+    contention = cpu_contention.CpuContention()
     trainer = watcher.trainer = kind(
         job,
         samples,
@@ -54,7 +57,7 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
         model=model,
         args=arguments,
         processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(job.tokenizer),
-        callbacks=[*filter(None, [best]), watcher, course.Divergence(), crowd, *callbacks],
+        callbacks=[*filter(None, [best]), watcher, callbacks.Divergence(), contention, *more_callbacks],
     )
     trainer.remove_callback(transformers.PrinterCallback)
     if trainer.is_world_process_zero():
@@ -63,26 +66,29 @@ def train(job: Job, out: Path, callbacks: tuple[Any, ...] = ()) -> None:
             f"  {schedule.steps} steps on {len(samples):,} samples, {facts['device']}, {facts['precision']}{start}"
         )
     trainer.prepare()
-    with _on_signal(watcher.stop), contextlib.closing(crowd):
+    with _on_signal(watcher.stop), contextlib.closing(contention):
         trainer.train(resume_from_checkpoint=str(resumed[0]) if resumed else None)
     if watcher.stopped:
         raise StageError(f"Stopped at step {trainer.state.global_step}, with a checkpoint. The same command resumes.")
     if best:
         best.restore()
-        facts["kept_step"] = course.best_step(trainer.state)
+        facts["kept_step"] = callbacks.best_step(trainer.state)
     _save(trainer, out, facts)
 
 
-def _hardware(job: Job, resumed: dict[str, Any] | None) -> dict[str, Any]:
-    device = hardware.choose_device(job.machine.device)
-    if resumed and resumed["device"] == "cuda" and device == "cpu" and job.machine.device == "auto":
+def _device(job: Job, resumed: dict[str, Any] | None) -> Device:
+    base, wanted = job.model.base, job.machine.device
+    device = Device.choose(
+        wanted, job.recipe.precision, loading.read_config(base.weights.path, base.trust_remote_code).model_type
+    )
+    if wanted == "cuda" and not device.is_gpu:
+        raise InputError("train.device is cuda, but torch sees no GPU. In Colab: Runtime > Change runtime type.")
+    if resumed and resumed["device"] != "cpu" and not device.is_gpu and wanted == "auto":
         raise InputError(
             "This training began on a GPU, and now there is none. Connect to a GPU and run the same command, "
             "or set train.device=cpu to carry on here, which is far slower."
         )
-    family = loading.read_config(job.base.weights.path, job.base.trust_remote_code).model_type
-    precision = hardware.choose_precision(job.recipe.precision, device, family)
-    return {"device": device, "precision": precision, "skipped_steps": resumed["skipped_steps"] if resumed else 0}
+    return device
 
 
 def _agree(value: Any) -> Any:
@@ -93,8 +99,8 @@ def _agree(value: Any) -> Any:
     return shared[0]
 
 
-def _arguments(kind: Any, job: Job, steps: int, facts: dict[str, Any]) -> Any:
-    recipe, on_gpu = job.recipe, facts["device"] == "cuda"
+def _arguments(kind: Any, job: Job, steps: int, device: Device) -> Any:
+    recipe = job.recipe
     warmup = round(recipe.warmup_ratio * steps) if recipe.warmup_steps is None else recipe.warmup_steps
     shared = ("learning_rate", "lr_scheduler_type", "weight_decay", "max_grad_norm", "seed")
     arguments = kind.arguments(
@@ -105,9 +111,9 @@ def _arguments(kind: Any, job: Job, steps: int, facts: dict[str, Any]) -> Any:
         warmup_steps=warmup,
         **{name: getattr(recipe, name) for name in shared},
         **({"optim": recipe.optimizer} if recipe.optimizer else {}),
-        bf16=facts["precision"] == "bf16",
-        fp16=facts["precision"] == "fp16",
-        use_cpu=not on_gpu,
+        bf16=device.precision == "bf16",
+        fp16=device.precision == "fp16",
+        use_cpu=not device.is_gpu,
         activation_checkpointing=False,
         ddp_find_unused_parameters=False,
         save_strategy="no",
@@ -121,12 +127,12 @@ def _arguments(kind: Any, job: Job, steps: int, facts: dict[str, Any]) -> Any:
     return arguments
 
 
-def _model(job: Job, facts: dict[str, Any], device: torch.device) -> Any:
-    dtype = hardware.DTYPES[facts["precision"]]
-    shards = sharding.Shards(job, device, dtype) if job.machine.fsdp else None
-    model = shards.model if shards else loading.load(job.base, job.rows, device.type, dtype)
+def _model(job: Job, device: Device, place: torch.device) -> Any:
+    dtype, start = device.dtype, job.model.adapter
+    shards = sharding.Shards(job, place, dtype) if job.machine.fsdp else None
+    model = shards.model if shards else loading.load(job.model.base, job.model.vocab_size, device)
     transformers.set_seed(job.recipe.seed)
-    model = lora.resume(model, job.start) if job.start else lora.attach(model, job.recipe, job.new_tokens, job.markers)
+    model = lora.resume(model, start.path) if start else lora.attach(model, job.recipe, job.new_tokens, job.markers)
     if shards:
         shards.adapt(model)
     fused.fuse(model)
@@ -137,11 +143,11 @@ def _model(job: Job, facts: dict[str, Any], device: torch.device) -> Any:
     return model
 
 
-def _needs_checkpointing(model: Any, tokens: int, facts: dict[str, Any]) -> bool:
+def _needs_checkpointing(model: Any, tokens: int, device: Device) -> bool:
     config = model.config.get_text_config()
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     values = tokens * config.num_hidden_layers * (12 * config.hidden_size + 4 * inner)
-    return bool(values * hardware.DTYPES[facts["precision"]].itemsize > 0.6 * hardware.free_memory(facts["device"]))
+    return bool(values * device.dtype.itemsize > 0.6 * device.free_memory())
 
 
 @contextlib.contextmanager

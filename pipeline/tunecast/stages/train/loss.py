@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tunecast.data.packed import Tokens
-from tunecast.model import flat, head, padded
+from tunecast.model import head, packing, padded
 
 LOGITS_PER_CHUNK = 2**24
 
@@ -38,19 +38,19 @@ class _FrozenHead(torch.autograd.Function):
         return torch.cat(ctx.grads).float() * (grad[:, None] * ctx.scale), None, None, None, None
 
 
-def flat_loss(model: Any, rows: Sequence[Tokens], share: bool, sharded: bool = False) -> torch.Tensor:
+def packed_loss(model: Any, rows: Sequence[Tokens], share: bool, sharded: bool = False) -> torch.Tensor:
     return token_losses(model, rows, share, sharded).sum()
 
 
 def token_losses(
     model: Any, rows: Sequence[Tokens], share: bool, sharded: bool = False, temperature: float = 1
 ) -> torch.Tensor:
-    """Call it, and the backward pass, inside `flat.attention_by_row`.
+    """Call it, and the backward pass, inside `packing.attention_by_row`.
 
     Each call of a `sharded` layer is an exchange between all processes, so each process makes exactly one pass.
     """
     try:
-        hidden = flat.hidden_states(model, rows, share, one_pass=sharded)
+        hidden = packing.hidden_states(model, rows, share, one_pass=sharded)
     except head.Inseparable:
         logits = padded.own_logits(model, rows) / temperature
         return functional.cross_entropy(logits, padded.labels(rows, model.device), reduction="none")

@@ -1,6 +1,6 @@
 """NEFTune: uniform noise on the embeddings in training.
 
-transformers scales it by the length of the sequence, which for a flat batch is that of all rows together.
+transformers scales it by the length of the sequence, which for a packed batch is that of all rows together.
 """
 
 from typing import Any

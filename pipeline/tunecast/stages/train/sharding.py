@@ -56,18 +56,22 @@ class Shards:
 
     def __init__(self, job: Job, device: torch.device, dtype: torch.dtype) -> None:
         hardware.return_freed_memory()
-        model = self.model = loading.skeleton(job.base.weights.path, job.base.trust_remote_code, buffers=True)
+        model = self.model = loading.skeleton(
+            job.model.base.weights.path, job.model.base.trust_remote_code, buffers=True
+        )
         saved = tuple(f".{name}" for name in job.recipe.modules_to_save)
         trained = {each for name, part in model.named_modules() if name.endswith(saved) for each in part.parameters()}
         layers = by_layer.layers_of(model)
         matrices = [each for layer in layers for each in layer.parameters() if each.ndim > 1 and each not in trained]
-        readers = loading.defer(model, job.base, job.rows, matrices, lambda weight: weight.to(device, dtype))
+        readers = loading.defer(
+            model, job.model.base, job.model.vocab_size, matrices, lambda weight: weight.to(device, dtype)
+        )
         self._gathered: list[Any] = []
         self._gather: dict[Any, Callable[[], torch.Tensor]] = {}
         for number, (parameter, read) in enumerate(readers.items()):
             if distributed.get_rank() == 0:
                 progress.update("sharding the base", number + 1, len(readers), "tensor")
-            self._gather[parameter] = _spread(read(), job.base.form == "nf4", device, dtype)
+            self._gather[parameter] = _spread(read(), job.model.base.form == "nf4", device, dtype)
             # PEFT needs the shape.
             parameter.data = torch.zeros((), device=device, dtype=dtype).expand(parameter.shape)
         for buffer in model.buffers():

@@ -13,8 +13,8 @@ import trl
 from tunecast import progress
 from tunecast.data.packed import Packed, Tokens
 from tunecast.errors import StageError
-from tunecast.model import flat
-from tunecast.stages.train import course, loss
+from tunecast.model import packing
+from tunecast.stages.train import callbacks, loss
 from tunecast.stages.train.job import Job, Schedule
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ else:
     Upstream = object
 
 
-class Stepping(Upstream):
+class StepMixin(Upstream):
     """One of its steps is a whole effective batch, which it takes in as many micro-batches as memory needs.
 
     It goes before one of TRL's trainers among a class's bases. That class says how to `read` its rows, the `size` of
@@ -96,7 +96,7 @@ class Stepping(Upstream):
             batch = self.gathered(part or rows[:1])
             with (
                 self.accelerator.no_sync(model) if local else contextlib.nullcontext(),
-                flat.attention_by_row(self.inner),
+                packing.attention_by_row(self.inner),
             ):
                 value = self.summed(model, batch) * (weight if part else 0)
                 self.accelerator.backward(value)
@@ -112,7 +112,7 @@ class Stepping(Upstream):
             )
         if not step:
             return f"The {what}. Likely cause: the base weights give NaN before any training."
-        return f"Training diverged: the {what}, so lower train.learning_rate. {course.blame_rate(self.args)}"
+        return f"Training diverged: the {what}, so lower train.learning_rate. {callbacks.blame_rate(self.args)}"
 
     def _use_less_memory(self) -> None:
         alone = self.accelerator.num_processes == 1
@@ -129,19 +129,19 @@ class Stepping(Upstream):
             raise StageError(f"The GPU ran out of memory. {fix}.")
 
 
-class Trainer(Stepping, trl.SFTTrainer):
+class Trainer(StepMixin, trl.SFTTrainer):
     read = staticmethod(lambda job: Packed(job.samples))
 
-    def __init__(self, *stepping: Any, **options: Any):
+    def __init__(self, *shared_arguments: Any, **options: Any):
         rows = datasets.Dataset.from_dict({"step": [0]})
-        super().__init__(*stepping, train_dataset=rows, data_collator=lambda batch: batch[0], **options)
+        super().__init__(*shared_arguments, train_dataset=rows, data_collator=lambda batch: batch[0], **options)
 
     @staticmethod
     def arguments(job: Job, **shared: Any) -> Any:
         return trl.SFTConfig(dataset_kwargs={"skip_prepare_dataset": True}, **shared)
 
     def forward(self, rows: Sequence[Tokens], **_: Any) -> torch.Tensor:
-        return loss.flat_loss(self.inner, rows, self.share, sharded=self.sharded)
+        return loss.packed_loss(self.inner, rows, self.share, sharded=self.sharded)
 
     def size(self, rows: Sequence[Tokens]) -> int:
         return sum(sum(row.trained[1:]) for row in rows)
@@ -155,7 +155,7 @@ class Trainer(Stepping, trl.SFTTrainer):
         self.model.eval()
         parts = (rows[start : start + self.micro_batch] for start in range(0, len(rows), self.micro_batch))
         try:
-            with flat.attention_by_row(self.inner):
+            with packing.attention_by_row(self.inner):
                 total = sum(float(self.model_wrapped(rows=part)) for part in parts)
         except torch.OutOfMemoryError:
             if self.sharded:

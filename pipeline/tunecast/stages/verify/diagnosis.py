@@ -3,20 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
-from tunecast.checks import scores
-from tunecast.engine.run import NotYet, Run
-from tunecast.engine.stage import Facts, Stage
-from tunecast.engine.step import step
+from tunecast.engine import NotYet, Run
 from tunecast.errors import CheckError
-from tunecast.stages.reference import Recorded
+from tunecast.outcome import Findings
+from tunecast.stages.reference import Recorded, Summary
 from tunecast.stages.values import File, Tuned
-from tunecast.stages.verify import MEASURED, Checked, Measured, Standard, Verify, judge
-from tunecast.store.content import Content
-from tunecast.tokenizer.chat import Chat
-from tunecast.vision.sight import Sight
+from tunecast.stages.verify import Measured, Verify, measure, within_limits
 
 FADED = (
     "A change that is small beside a type's steps is rounded away, above all on NF4 weights. Choose a larger type, set "
@@ -25,66 +18,32 @@ FADED = (
 BEHAVIOUR = {"probabilities", "adapter", "generation", "runs"}
 
 
-def stop_on_failure(run: Run, files: Sequence[Checked], tuned: Tuned, reference: Recorded) -> None:
-    if not (failed := [each for each in files if each.findings.failures]):
-        return
-    lines = [f"{each.quant} failed its checks:\n{each.findings.failure_text()}" for each in failed]
+def failure(run: Run, files: Sequence[tuple[File, Findings]], tuned: Tuned, reference: Recorded) -> CheckError:
+    failed = [(file, found) for file, found in files if found.failures]
+    lines = [f"{file.quant} failed its checks:\n{found.failure_text()}" for file, found in failed]
     with contextlib.suppress(NotYet):
-        stage = _first_change(run, failed[0].file, tuned, reference)
+        stage = _first_change(run, failed[0][0], tuned, reference)
         lines.append(f"The model first changed at the {stage} stage. Nothing was published, and the training is kept.")
-        faded = any(check.name == "adapter" for check in failed[0].findings.failures)
-        lines += [FADED if faded else "Choose a larger type, or raise verify.max_kl to accept the loss."] * (
-            stage == "quantize"
-        )
-    lines += [f"{each.quant} passed, and is at {each.file.content.path}" for each in files if each not in failed]
-    raise CheckError("\n".join(lines))
-
-
-require_sound = step()(stop_on_failure)
+        if stage == "quantize":
+            faded = any(check.name == "adapter" for check in failed[0][1].failures)
+            lines.append(FADED if faded else "Choose a larger type, or raise verify.max_kl to accept the loss.")
+    lines += [f"{file.quant} passed, and is at {file.content.path}" for file, found in files if not found.failures]
+    return CheckError("\n".join(lines))
 
 
 def _first_change(run: Run, file: File, tuned: Tuned, reference: Recorded) -> str:
-    def failures(stage: Stage[Facts], of: File) -> set[str]:
-        return {check.name for check in judge(run, of, Measured.load(run.obtain(stage, "diagnose").path)).failures}
-
     for at, link in enumerate(file.chain[:-1]):
         if link.quant is None:
             continue
         earlier = dataclasses.replace(file, chain=file.chain[: at + 1], quant=link.quant)
         stage = dataclasses.replace(Verify.of(run, earlier, tuned, reference), own_template=False)
-        if not (found := failures(stage, earlier)):
+        if not (found := within_limits(run, earlier, measure(run, stage, "diagnose")[1]).failures):
             continue
         # Loading a folder in torch is slow, so it is done only to tell its fault from the converter's.
-        if (folder := file.chain[at - 1]).quant is None and found & BEHAVIOUR:
-            in_torch = VerifyMerged(
-                folder.made.part(), tuned.embedding_rows, stage.standard, run.config.trust_remote_code, tuned.base.sight
-            )
-            return folder.step if failures(in_torch, earlier) else link.step
+        if (folder := file.chain[at - 1]).quant is None and BEHAVIOUR & {check.name for check in found}:
+            base = dataclasses.replace(tuned.model.base, weights=folder.made.part(), form="16bit", double_quant=False)
+            made = run.obtain(reference.of(tuned.model.without_adapter().on(base), file.moved), "diagnose")
+            in_torch = Measured(merged=Summary.at(made.path).drift)
+            return folder.step if within_limits(run, earlier, in_torch).failures else link.step
         return link.step
     return file.chain[-1].step
-
-
-@dataclass(frozen=True)
-class VerifyMerged(Stage[Facts]):
-    """Scores the merged folder in torch, to tell a fault of the merge from one of the converter."""
-
-    kind = "verify-merged"
-    worker = "model"
-
-    merged: Content
-    rows: int
-    standard: Standard
-    trust_remote_code: bool
-    sight: Sight | None = None
-
-    def run(self, out: Path, log: Path) -> Facts:
-        from tunecast.checks.recording import Recorder
-        from tunecast.model.base import Base
-
-        reference, _, rows = self.standard.load()
-        base = Base(self.merged, "16bit", trust_remote_code=self.trust_remote_code, sight=self.sight)
-        found = Recorder(base, None, self.rows, "auto", reference.stops, self.standard.max_tokens).read(rows)
-        decode = Chat.load(self.standard.tokenizer.path).decode
-        scored = [scores.score(row, reading, reference.stops, decode) for row, reading in zip(rows, found, strict=True)]
-        (out / MEASURED).write_text(Measured(merged=scored).model_dump_json(), encoding="utf-8")
-        return Facts()

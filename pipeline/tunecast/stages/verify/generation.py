@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from tunecast.checks import readings
-from tunecast.checks.readings import Raw
-from tunecast.checks.record import ReferenceRow
+from tunecast.evaluation.answers import Logprobs
+from tunecast.evaluation.in_llamacpp import in_parallel
+from tunecast.evaluation.reference import ReferenceRow
 from tunecast.llamacpp.server import Server
 from tunecast.outcome import Findings
 from tunecast.tokenizer.chat import Chat
 
 
 def check(
-    server: Server, chat: Chat, rows: Sequence[ReferenceRow], raws: Sequence[Raw], stops: Sequence[int]
+    server: Server, chat: Chat, rows: Sequence[ReferenceRow], found: Sequence[Logprobs], stops: Sequence[int]
 ) -> Findings:
     """Let the file write freely where the trained model's answer is known, and see that it ends in the same place."""
     findings = Findings()
@@ -21,9 +21,7 @@ def check(
     ]
     ended = [(example, answer) for example, answer in known if answer and answer[-1] in stops]
     asked = sorted(ended[:16], key=lambda each: len(each[1]))[:4] or [(rows[0].example, rows[0].trained.top[:8])]
-    replies = readings.side_by_side(
-        server, lambda each: server.complete(each[0].prompt_ids, len(each[1]) + 2), asked, "writing"
-    )
+    replies = in_parallel(server, lambda each: server.complete(each[0].prompt_ids, len(each[1]) + 2), asked, "writing")
     problem = None
     for (_, answer), reply in zip(asked, replies, strict=True):
         words = [token for token in reply["tokens"] if token in chat.definition.tokens and token not in chat.added]
@@ -31,7 +29,7 @@ def check(
             problem = "it prints nothing"
         elif reply["tokens"][: len(answer)] == answer and answer[-1] in stops and reply["stop_type"] != "eos":
             problem = f"it writes the trained model's answer and then runs on: {reply['content'][-80:]!r}"
-    stopping = [raw.top[-1] in stops for row, raw in zip(rows, raws, strict=True) if _surely_stops(row, stops)]
+    stopping = [own.top[-1] in stops for row, own in zip(rows, found, strict=True) if _surely_stops(row, stops)]
     if len(stopping) >= 4 and sum(stopping) < len(stopping) / 2:
         problem = (
             problem or f"it stops at only {sum(stopping)} of the {len(stopping)} places where the trained model does"

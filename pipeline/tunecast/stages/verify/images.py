@@ -2,26 +2,39 @@
 
 from collections.abc import Sequence
 
-from tunecast.checks import readings, scores
-from tunecast.checks.record import ReferenceRow
-from tunecast.llamacpp import eyes
+from tunecast.data.encode import Example
+from tunecast.evaluation.answers import Logprobs
+from tunecast.evaluation.figures import divergence
+from tunecast.evaluation.in_llamacpp import logprobs
+from tunecast.evaluation.reference import ReferenceRow
+from tunecast.llamacpp.projector import MARKER
 from tunecast.llamacpp.server import Server
 from tunecast.outcome import Findings
-from tunecast.vision.album import encoded
-from tunecast.vision.sight import Sight, has_images
+from tunecast.tokenizer.chat import Chat
+from tunecast.vision.image_processor import has_images
+from tunecast.vision.image_store import encoded
 
 ROWS = 4
 RESIZING_KL = 0.05
 
 
-def check(server: Server, sight: Sight | None, rows: Sequence[ReferenceRow], raws: Sequence[readings.Raw]) -> Findings:
+def text_ids(chat: Chat, example: Example) -> list[int]:
+    """The prompt's ids as a tokenizer alone gives them."""
+    return chat.encode(example.prompt) if has_images(example.prompt_ids) else example.prompt_ids
+
+
+def check(server: Server, rows: Sequence[ReferenceRow], found: Sequence[Logprobs]) -> Findings:
     findings = Findings()
-    seen = [(row, raw) for row, raw in zip(rows, raws, strict=True) if has_images(row.example.prompt_ids)][:ROWS]
-    if not (sight and seen):
-        findings.add("sight", _blindness(server), "the projector loads, and what the model says depends on the image")
+    if not server.projector:
+        return findings
+    seen = [(row, own) for row, own in zip(rows, found, strict=True) if has_images(row.example.prompt_ids)][:ROWS]
+    if not (server.projector.image_processor and seen):
+        findings.add(
+            "sight", _ignores_images(server), "the projector loads, and what the model says depends on the image"
+        )
         findings.skip("image tokens", "no held-out row has an image, so none is compared with PyTorch")
         return findings
-    counts = [(len(row.example.prompt_ids), raw.prompt_tokens) for row, raw in seen]
+    counts = [(len(row.example.prompt_ids), own.prompt_tokens) for row, own in seen]
     wrong = (
         f"a prompt of {ours} tokens in training has {theirs} in llama.cpp" for ours, theirs in counts if ours != theirs
     )
@@ -29,9 +42,9 @@ def check(server: Server, sight: Sight | None, rows: Sequence[ReferenceRow], raw
 
     server.resizes = True
     drift: list[float] = []
-    for row, raw in seen:
-        own = readings.along(server, row.example.prompt_ids, row.example.answer_ids[: len(row.top_ids)])
-        drift += map(scores.divergence, *(each.at(row.top_ids).log_probabilities for each in (raw, own)))
+    for row, own in seen:
+        resized = logprobs(server, row.example.prompt_ids, row.example.answer_ids[: len(row.top_ids)])
+        drift += map(divergence, *(each.at(row.top_ids).log_probabilities for each in (own, resized)))
     server.resizes = False
     if (kl := sum(drift) / len(drift)) > RESIZING_KL:
         findings.warn(
@@ -41,16 +54,13 @@ def check(server: Server, sight: Sight | None, rows: Sequence[ReferenceRow], raw
     return findings
 
 
-def _blindness(server: Server) -> str | None:
+def _ignores_images(server: Server) -> str | None:
     """The pictures are narrow, since a tower's work grows with the tiles."""
     from PIL import Image
 
     said = []
     for colour in ("red", "blue"):
-        prompt = {
-            "prompt_string": f"{eyes.MARKER}It is",
-            "multimodal_data": [encoded(Image.new("RGB", (256, 32), colour))],
-        }
+        prompt = {"prompt_string": f"{MARKER}It is", "multimodal_data": [encoded(Image.new("RGB", (256, 32), colour))]}
         reply = server.complete([], 1, prompt=prompt, grammar=server.forcing([]), n_probs=5)
         said.append(reply["completion_probabilities"][0]["top_logprobs"])
     return "the model says the same of a red image as of a blue one" if said[0] == said[1] else None

@@ -1,0 +1,163 @@
+"""The backend for a model in PyTorch. It loads the model when it is first asked, on the fastest device that works."""
+
+import contextlib
+import functools
+import gc
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import transformers
+
+from tunecast import progress
+from tunecast.data.packed import Tokens
+from tunecast.errors import StageError
+from tunecast.evaluation.answers import FLOOR, Logprobs, Query
+from tunecast.evaluation.evaluate import OutOfTime
+from tunecast.model import by_layer, hardware, inference, loading
+from tunecast.model.base import Model
+from tunecast.model.hardware import Device
+
+SCORED_AT_ONCE, GENERATED_AT_ONCE = 2048, 4096
+"""In tokens."""
+T = TypeVar("T")
+
+
+class NotANumber(StageError):
+    """The model gave NaN."""
+
+
+def devices_to_try(model: Model, shape: Any, wanted: str) -> list[Device]:
+    """The fastest first. On a CPU it is float32, so that the reference adds no noise."""
+    best = Device.choose(wanted, model_type=shape.config.model_type)
+    if not best.is_gpu:
+        return [Device()]
+    packed = loading.packable(shape) if model.base.form == "nf4" else 0
+    unpacked = sum(parameter.numel() for parameter in shape.parameters()) - packed
+    on_gpu = [best, Device(best.type, "fp32")] if best.precision == "fp16" else [best]
+    roomy = [each for each in on_gpu if (packed * 0.57 + unpacked * each.dtype.itemsize) * 1.15 < each.free_memory()]
+    return [*roomy, Device()]
+
+
+class TorchBackend:
+    def __init__(
+        self,
+        model: Model,
+        device: str,
+        stops: Iterable[int] = (),
+        decode: Callable[[list[int]], str] = str,
+        minutes: float = math.inf,
+    ) -> None:
+        """The `minutes` count from when the model is loaded."""
+        # The last model is held in reference cycles, and this one should take its memory.
+        gc.collect()
+        hardware.reuse_freed_memory()
+        self.stops, self._decode, self._model, self._minutes = set(stops), decode, model, minutes
+        shape = loading.skeleton(model.base.weights.path, model.base.trust_remote_code, whole=model.base.takes_images)
+        self._devices = devices_to_try(model, shape, device)
+        parameters = sum(parameter.numel() for parameter in shape.parameters())
+        self._too_large = not model.base.takes_images and parameters * 5 > Device().free_memory()
+        self._loaded: Any = None
+        self._adapted: Any = None
+        self._adapter_on = True
+        self.out_of_time = False
+
+    @property
+    def device(self) -> Device:
+        return self._devices[0]
+
+    @property
+    def slow(self) -> bool:
+        """Whether it is read from disk, one layer at a time, for each pass."""
+        return self._too_large and not self.device.is_gpu
+
+    def decode(self, ids: list[int]) -> str:
+        return self._decode(ids)
+
+    @contextlib.contextmanager
+    def adapter_off(self) -> Iterator[None]:
+        self._adapter_on = False
+        yield
+        self._adapter_on = True
+
+    def logprobs(self, queries: Sequence[Query]) -> Iterator[Logprobs]:
+        rows = [Tokens.of(each.example.prompt_ids, each.along) for each in queries]
+        return self.distributions(rows, lambda at, scores: _logprobs(queries[at], scores))
+
+    def distributions(self, rows: Sequence[Tokens], take: Callable[[int, torch.Tensor], T]) -> Iterator[T]:
+        """What `take` keeps of each row's log-probabilities over the whole vocabulary."""
+
+        def work(part: slice, model: Any) -> list[T]:
+            return [take(*each) for each in enumerate(inference.log_probabilities(model, rows[part]), part.start)]
+
+        return self._in_batches("scoring", [len(row.ids) for row in rows], SCORED_AT_ONCE, work)
+
+    def generate(self, prompts: Sequence[list[int]], limits: Sequence[int]) -> Iterator[list[int]]:
+        def work(part: slice, model: Any) -> list[list[int]]:
+            return inference.generate(model, prompts[part], limits[part], sorted(self.stops))
+
+        lengths = [len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)]
+        return self._in_batches("answering", lengths, GENERATED_AT_ONCE, work)
+
+    def _in_batches(
+        self, label: str, lengths: Sequence[int], tokens: int, work: Callable[[slice, Any], list[T]]
+    ) -> Iterator[T]:
+        for part in inference.batches(lengths, tokens):
+            progress.update(label, part.start, len(lengths))
+            yield from self._on_a_device_that_works(functools.partial(work, part))
+        progress.close_bars()
+
+    def _on_a_device_that_works(self, work: Callable[[Any], T]) -> T:
+        while True:
+            try:
+                model = self._loaded or self._load()
+                off = self._adapted and not self._adapter_on
+                with self._adapted.disable_adapter() if off else contextlib.nullcontext():
+                    return work(model)
+            except (torch.OutOfMemoryError, NotANumber) as error:
+                if len(self._devices) == 1:
+                    raise
+                cause = "gives NaN" if isinstance(error, NotANumber) else "runs out of memory"
+                progress.say(f"  The model {cause} on {self._devices.pop(0)}. Trying {self.device}.")
+            model = self._loaded = self._adapted = None
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _load(self) -> Any:
+        base, adapter = self._model.base, self._model.adapter
+        if self.slow:
+            progress.say("  The model is larger than free memory, so it is read one layer at a time.")
+            model = loading.load_by_layer(base, self._model.vocab_size)
+        else:
+            model = loading.load(base, self._model.vocab_size, self.device).eval()
+        inference.use_onednn(model, self.device)
+        self._adapted = loading.with_adapter(model, adapter.path) if adapter else None
+        deadline = time.monotonic() + 60 * self._minutes
+
+        def look_at_the_clock(*_: object) -> None:
+            if time.monotonic() > deadline:
+                self.out_of_time = True
+                raise OutOfTime
+
+        # Before every layer, as one pass of a model that is read from disk can take an hour.
+        whole = [each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)]
+        for module in (*whole, *by_layer.layers_of(model)):
+            module.register_forward_pre_hook(look_at_the_clock)
+        self._loaded = model
+        return model
+
+
+def _logprobs(query: Query, scores: torch.Tensor) -> Logprobs:
+    if scores.isnan().any():
+        raise NotANumber("The model gives NaN on a held-out row, so its weights or the adapter's are damaged.")
+
+    def at(ids: Any) -> torch.Tensor:
+        return scores.gather(1, torch.tensor(ids, device=scores.device)).clamp(min=FLOOR).double().round(decimals=6)
+
+    found = Logprobs(top=scores.argmax(1).tolist(), answer=at([[token] for token in query.along])[:, 0].tolist())
+    if query.top_ids or query.listed:
+        found.top_ids = query.top_ids or scores.topk(min(query.listed, scores.shape[1])).indices.tolist()
+        found.log_probabilities = at(found.top_ids).tolist()
+    return found

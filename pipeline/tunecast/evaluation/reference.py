@@ -1,0 +1,43 @@
+"""The reference: what the model as trained did, kept so that checking needs no GPU and trusts no library."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tunecast.data.encode import Example
+from tunecast.evaluation.answers import Answer, Logprobs, Query, key_of
+
+REFERENCE = "reference.json"
+
+
+class ReferenceRow(BaseModel):
+    example: Example
+    top_ids: list[list[int]]
+    trained: Logprobs
+    base: Logprobs
+    """The same weights with the adapter off."""
+
+    @classmethod
+    def of(cls, example: Example, trained: Logprobs, base: Logprobs | None = None) -> "ReferenceRow":
+        bare = [each.model_copy(update={"top_ids": []}) for each in (trained, base or trained)]
+        return cls(example=example, top_ids=trained.top_ids, trained=bare[0], base=bare[1])
+
+    def query(self) -> Query:
+        """For another model's log-probabilities at this row's top tokens."""
+        return Query(self.example, self.example.answer_ids[: len(self.top_ids)], top_ids=self.top_ids)
+
+    def answer(self, adapter: bool) -> Answer:
+        return Answer(key=key_of(self.example), logprobs=(self.trained if adapter else self.base).unlisted())
+
+
+class Reference(BaseModel):
+    probes: dict[str, list[int]] = {}
+    stops: list[int]
+    rows: list[ReferenceRow]
+
+    @classmethod
+    def load(cls, path: Path) -> "Reference":
+        return cls.model_validate_json(path.read_bytes())
+
+    def save(self, folder: Path) -> None:
+        (folder / REFERENCE).write_text(self.model_dump_json(), encoding="utf-8")

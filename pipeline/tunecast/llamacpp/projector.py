@@ -1,0 +1,36 @@
+"""Gives llama-server a projector, and the images that a prompt's ids name."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from tunecast.store.content import Content, KeyedAs
+from tunecast.vision.image_processor import ImageProcessor
+from tunecast.vision.image_store import encoded
+
+MARKER = f"<__media_{secrets.token_hex(8)}__>"
+"""Told to the server, and like no user's text."""
+IMAGE_BATCH = 2048
+"""Gemma looks at an image's tokens all at once, so they must share a batch."""
+
+
+@dataclass(frozen=True)
+class Projector:
+    file: Annotated[Content, KeyedAs("projector")]
+    image_processor: Annotated[ImageProcessor | None, KeyedAs("sight")] = None
+    """With it, images are sent at the size at which training took them."""
+
+    @property
+    def options(self) -> list[object]:
+        sizes = self.image_processor.layout.server_options if self.image_processor else ()
+        return ["--mmproj", self.file.path, "-ub", IMAGE_BATCH, *sizes]
+
+    def prompt(self, ids: Sequence[int], text: Callable[[Sequence[int]], str], as_they_are: bool) -> dict[str, Any]:
+        assert self.image_processor
+        parts = list(self.image_processor.parts(ids))
+        image = self.image_processor.image_store.open if as_they_are else self.image_processor.resized
+        return {
+            "prompt_string": MARKER.join(text(each) for each, _ in parts),
+            "multimodal_data": [encoded(image(name)) for _, name in parts if name],
+        }

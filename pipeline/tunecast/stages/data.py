@@ -1,0 +1,205 @@
+"""Prepares the rows: token ids and labels for training, and held-out examples for the checks."""
+
+import dataclasses
+import heapq
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from tunecast.config.sections import MAX_SAMPLES
+from tunecast.data import packed, pictures
+from tunecast.data.encode import Sample
+from tunecast.data.rows import Row, Walk
+from tunecast.data.shapes import Columns, Shapes
+from tunecast.engine import Facts, Made, Run, Stage, step
+from tunecast.errors import InputError
+from tunecast.model.base import Model
+from tunecast.sources.tables import DataFile
+from tunecast.stages import recorded
+from tunecast.stages.source import Source
+from tunecast.stages.tokenizer import Tokenizer
+from tunecast.stages.values import Sizes, Tuned
+from tunecast.store import files
+from tunecast.store.content import UNKNOWN, Content, KeyedAs
+from tunecast.store.hashing import digest
+from tunecast.tokenizer.chat import Chat
+from tunecast.vision.image_processor import ImageProcessor
+from tunecast.vision.image_store import ImageStore
+
+HELD_OUT_KEPT = 2 * MAX_SAMPLES
+TEXTS_KEPT = 20_000
+STAND_INS = 64
+IMAGES = "images"
+CURVE_ROWS = 64
+"""The rows that training takes its held-out loss on."""
+OWN_ANSWER_TOKENS = 24
+"""For a prompt with no answer, the checks use the start of the model's own."""
+Take = Callable[[Row], Iterable[tuple[Sample, bool]]]
+"""A training row's samples, each with whether it is one to imitate."""
+
+
+class DataFacts(Facts):
+    training_rows: int = Field(alias="rows")
+    held_out: int
+    examples: int
+    """The lines of `held_out.jsonl`: training rows, when none is held out."""
+    example_tokens: int
+    """The mean length of one."""
+    longest: int
+    stops: list[int]
+    images: bool = False
+    answers: bool = True
+    """Whether its rows' answers are the ones to write, which those of preferences and rewards are not."""
+
+
+Data = Made[DataFacts]
+
+
+@step("data", when=lambda config: config.data.train or config.data.eval)
+def prepare_data(run: Run, source: Source, tokenizer: Tokenizer) -> Data | None:
+    """None for an adapter that comes with no rows."""
+    if (record := source.recorded) and "data" in record.artifacts:
+        place, day = recorded.dataset_place(record.config), record.created[:10]
+        run.tell(f"The dataset is not here, so the rows that {record.name} read from {place} on {day} are used.")
+        return run.adopt(PrepareData, record.artifacts["data"])
+    settings, columns, images = run.config.data, Columns.of(run.config.data), None
+    if source.has_vision or settings.image:
+        here = [each for each in (*source.train, *source.eval) if each.file.digest != UNKNOWN]
+        images = pictures.survey(here, Shapes(columns))
+    if images and (run.config.gate or run.config.export.lora or run.config.phases):
+        raise InputError("A gate, export.lora and phases take no images. Take them out of the config.")
+    return run.obtain(
+        PrepareData(
+            tokenizer=tokenizer.part("tokenizer"),
+            train=source.train or source.eval,
+            eval=source.eval,
+            columns=columns,
+            holdout=None if source.eval else settings.holdout,
+            max_length=run.config.train.max_length,
+            strict=settings.bad_rows == "stop",
+            train_on_prompt=run.config.train.train_on_prompt,
+            images=images,
+            image_processor=source.image_processor(run.config, tokenizer.path / "tokenizer", Path())
+            if images
+            else None,
+        )
+    )
+
+
+def image_processor_of(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None) -> ImageProcessor | None:
+    if source.has_vision and data and data.facts.images:
+        return source.image_processor(run.config, tokenizer.path / "tokenizer", data.path / IMAGES)
+    return None
+
+
+def untuned(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, architecture: Made[Sizes]) -> Tuned:
+    """The base alone, in the form that training sees, and ready for the rows' images."""
+    base = dataclasses.replace(source.base(run), image_processor=image_processor_of(run, source, tokenizer, data))
+    return Tuned(source, Model(base, tokenizer.facts.vocab_size), tokenizer.part("tokenizer"), architecture)
+
+
+class Shuffled:
+    """The first rows of a seeded shuffle, without holding the others. A row's place depends on its content alone."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._heap = size, list[tuple[int, int, str, str]]()
+        self.count = 0
+
+    def add(self, row: Row) -> None:
+        self.count += 1
+        place = -int(digest([row.prompt_hash, row.encoded.example.get("answer")]), 16)
+        if len(self._heap) < self._size or place > self._heap[0][0]:
+            push = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
+            push(self._heap, (place, -self.count, json.dumps(row.encoded.example), row.prompt_hash))
+
+    def examples(self) -> list[dict[str, Any]]:
+        return [json.loads(entry[2]) for entry in sorted(self._heap, reverse=True)]
+
+    def prompts(self) -> set[str]:
+        return {entry[3] for entry in self._heap}
+
+
+@dataclass(frozen=True)
+class PrepareRows:
+    """Makes `train/` and `held_out.jsonl`, hashed apart, and `texts.jsonl` for the rehearsal and calibration."""
+
+    tokenizer: Content
+    train: tuple[DataFile, ...]
+    eval: tuple[DataFile, ...]
+    columns: Columns
+    holdout: float | None
+    max_length: int
+    strict: bool
+
+    def write(self, walk: Walk, out: Path, take: Take, holdout: str) -> tuple[DataFacts, list[dict[str, Any]]]:
+        """Also returns the examples for the checks: the held-out ones or, with none, some that are trained on."""
+        held_out, stand_ins = Shuffled(HELD_OUT_KEPT), Shuffled(STAND_INS)
+        stops, markers, longest = set[int](), set[int](), 0
+        for row in walk.rows(self.eval) if self.eval else ():
+            held_out.add(row)
+            stops |= row.encoded.stops
+        with packed.writer(out / "train") as append, (out / "texts.jsonl").open("w", encoding="utf-8") as texts:
+            for row in walk.rows(self.train, held_out.prompts() if self.train != self.eval else ()):
+                stops |= row.encoded.stops
+                if row.in_slice(self.holdout or 0):
+                    held_out.add(row)
+                    continue
+                stand_ins.add(row)
+                longest = max(longest, *(len(each.ids) for each in row.encoded.samples))
+                for sample, is_target in take(row):
+                    markers |= walk.chat.added.keys() & set(sample.ids)
+                    if is_target:
+                        append(sample.ids, sample.trained)
+                    if stand_ins.count <= TEXTS_KEPT:
+                        texts.write(json.dumps(sample.text) + "\n")
+        if not stand_ins.count:
+            raise InputError(f"All {held_out.count} row(s) fell in the held-out slice. Add rows, or set {holdout}.")
+        special = sorted(each for each in markers if walk.chat.added[each]["special"])
+        files.write_json(out / "train" / "markers.json", special)
+        files.write_json(out / "dropped.json", [row.model_dump() for row in walk.dropped])
+        examples = held_out.examples() or stand_ins.examples()
+        lengths = [len(each["prompt_ids"]) + (len(each["answer_ids"]) or OWN_ANSWER_TOKENS) for each in examples[:200]]
+        facts = DataFacts(
+            rows=stand_ins.count,
+            held_out=held_out.count,
+            examples=len(examples),
+            example_tokens=sum(lengths) // len(lengths),
+            longest=longest,
+            stops=sorted(stops),
+            warnings=walk.warnings(),
+        )
+        return facts, examples
+
+
+def write_lines(path: Path, values: Iterable[Any]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(each) + "\n" for each in values)
+
+
+class PrepareData(PrepareRows, Stage[DataFacts]):
+    kind = "data"
+    worker = "model"
+
+    train_on_prompt: bool = False
+    images: str | None = None
+    """A hash of those that the rows name."""
+    image_processor: Annotated[ImageProcessor | None, KeyedAs("sight")] = None
+
+    def run(self, out: Path, log: Path) -> DataFacts:
+        chat, images = Chat.load(self.tokenizer.path), None
+        if self.image_processor:
+            chat = dataclasses.replace(self.image_processor, image_store=(images := ImageStore(out / IMAGES))).chat
+        walk = Walk(chat, self.columns, self.max_length, self.strict, self.train_on_prompt, images)
+        facts, examples = self.write(
+            walk, out, lambda row: [(each, True) for each in row.encoded.samples], "data.holdout=0"
+        )
+        if not facts.held_out:
+            facts.warnings.append("No row is held out, so the checks use training rows and give no exact match.")
+            examples = [each | {"answer": None} for each in examples]
+        write_lines(out / "held_out.jsonl", examples)
+        facts.images = (out / IMAGES).exists()
+        return facts

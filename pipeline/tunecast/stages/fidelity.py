@@ -1,0 +1,134 @@
+"""How much of the tuning is in each file? Checks it, and compares it with the model as trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tunecast.engine import Run, step
+from tunecast.errors import CheckError
+from tunecast.evaluation import compare
+from tunecast.evaluation.figures import figures
+from tunecast.evaluation.score import Scores
+from tunecast.outcome import Fidelity, FileResult, Findings, Statement, Verdict
+from tunecast.report import verdict as words
+from tunecast.stages.evaluate import evaluate_file, scored
+from tunecast.stages.phase.effect import in_file
+from tunecast.stages.reference import Summary
+from tunecast.stages.tuning import Baseline, add_answers, deliver, refuse, require_helped
+from tunecast.stages.values import File
+from tunecast.stages.verify import Verify, measure, within_limits
+from tunecast.stages.verify.diagnosis import failure
+
+SAME_KL, SAME_TOP = 0.002, 0.98
+DEGRADED_KL = 0.1
+
+
+@dataclass
+class Checked:
+    file: File
+    findings: Findings
+    result: FileResult
+    scores: Scores
+    by_phase: Sequence[Scores] = ()
+    statement: Statement | None = None
+    """None for a file that failed its checks."""
+
+    @property
+    def quant(self) -> str:
+        return self.file.quant
+
+
+@dataclass(frozen=True)
+class Concluded:
+    files: Sequence[Checked]
+    verdict: Verdict
+
+
+def file_name(run: Run, file: File) -> str:
+    return f"{run.config.name}-{file.quant}.gguf"
+
+
+@step("verify", per_file=True)
+def check_file(run: Run, file: File, baseline: Baseline) -> Checked:
+    return check(run, file, Verify.of(run, file, baseline.tuned, baseline.reference), baseline)
+
+
+def check(run: Run, file: File, stage: Verify, baseline: Baseline) -> Checked:
+    verified, measured = measure(run, stage)
+    run.add_checks(findings := within_limits(run, file, measured), file_name(run, file))
+    names = ("quant", "role", "sha256", "imatrix", "bits_per_weight", "fallbacks", "kl_before_fit", "unfitted")
+    told = {name: getattr(file, name) for name in names}
+    told |= figures(measured.trained).model_dump() if measured.trained else {}
+    result = FileResult(path=file.content.path, bytes=file.made.manifest.bytes, **told)
+    checked = Checked(file, findings, result, Scores(texts=[row.text for row in measured.trained]))
+    if findings.failures:
+        return checked
+
+    eval_set, original = baseline.eval_set, baseline.original
+    if eval_set.rows or eval_set.general:
+        answers = evaluate_file(run, stage.gguf, eval_set, file.quant, stage.own_template, verified)
+        scores = scored(run, answers, eval_set, original.metrics, original.answers)
+        checked.scores = scores.model_copy(update={"texts": scores.texts or checked.scores.texts})
+        checked.result = result = scores.over(result)
+    if baseline.phases and file.role == "model":
+        checked.by_phase, carried, result.comparisons = in_file(run, file, baseline.phases, baseline.tuned)
+        run.add_checks(carried, file_name(run, file))
+        if carried.failures:
+            raise CheckError(f"{file.quant} failed its checks, so nothing was published.\n{carried.failure_text()}")
+    result.comparisons = [*result.comparisons, *compare.compare(baseline.trained.measures, checked.scores.measures)]
+    # A merge that moves the model on purpose is no loss, so the line is drawn from the model that was merged.
+    lost = figures(measured.merged).kl or 0
+    if file.budget and lost > file.budget:
+        run.warn(f"{file.quant} met the budget on the rows it was chosen on, but has KL {lost:.4f} on the others.")
+    result.fidelity = _fidelity(result, lost)
+    trained = baseline.trained.texts or [row.answers.get("trained") for row in baseline.verdict.answers]
+    pairs = [(a, b) for a, b in zip(trained, checked.scores.texts, strict=False) if a is not None and b is not None]
+    differing = sum(a.strip() != b.strip() for a, b in pairs)
+    checked.statement = words.on_file(result, differing, len(pairs), lost, DEGRADED_KL, bool(file.moved))
+    return checked
+
+
+def _fidelity(file: FileResult, lost: float) -> Fidelity:
+    if compare.dropped(file.comparisons) or lost > DEGRADED_KL:
+        return "degraded"
+    return "same" if (file.kl or 0) <= SAME_KL and (file.top1 or 0) >= SAME_TOP else "close"
+
+
+def concluded(run: Run, files: Sequence[Checked], baseline: Baseline) -> Concluded:
+    """The verdict with these files in it. It stops the run if one failed, or falls short of `verify.require`."""
+    verdict = baseline.verdict.model_copy(deep=True)
+    for each in files:
+        _add(verdict, each, baseline)
+    sure = [file for file in verdict.whole_files if file.fidelity != "degraded" and not words.in_doubt(file)]
+    for each in files:
+        if each.statement:
+            verdict.verdict.append(statement := each.statement.model_copy(deep=True))
+            if statement.word == "degraded" and each.file.role == "model":
+                nearer = (file for file in sure if file.fidelity and (file.kl or 0) < (each.result.kl or 0))
+                statement.advice.append(words.instead(next(nearer, None)))
+    if any(each.findings.failures for each in files):
+        run.show(verdict)
+        raise failure(run, [(each.file, each.findings) for each in files], baseline.tuned, baseline.reference)
+    deliver(run, baseline.tuned, verdict)
+    require_helped(run, verdict)
+    required = run.config.verify.require
+    enough = ["same"] if "same" in required else ["same", "close"] if "close" in required else []
+    whole = [each.statement for each in files if each.statement and each.file.role == "model"]
+    if enough and (short := [each.text for each in whole if each.word not in enough]):
+        refuse(run, enough[-1], "\n".join(short))
+    return Concluded(files, verdict)
+
+
+conclude = step()(concluded)
+
+
+def _add(verdict: Verdict, checked: Checked, baseline: Baseline) -> None:
+    verdict.files.append(checked.result)
+    add_answers(verdict.answers, checked.quant, checked.scores.texts)
+    add_answers(verdict.general_answers, checked.quant, checked.scores.general_texts)
+    if checked.file.moved and checked.file.role == "model":
+        drift = figures(Summary.at(checked.file.moved.path).drift[: baseline.reference.samples])
+        verdict.models["merged"] = baseline.on_original.over(drift)
+    for phase, scores, statement in zip(verdict.phases, checked.by_phase, verdict.verdict[1:], strict=False):
+        if phase.comparisons:
+            phase.files[checked.quant] = means = scores.figures.metrics
+            statement.advice.append(words.phase_in_file(checked.quant, means))

@@ -1,0 +1,98 @@
+"""Sets the eval set, and has the model as its makers published it answer first. Trainings on one base share that."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunecast.config.schema import Config
+from tunecast.data.encode import read_examples
+from tunecast.engine import Run, step
+from tunecast.evaluation import metrics
+from tunecast.evaluation.eval_set import EvalSet
+from tunecast.evaluation.metrics import Metric
+from tunecast.evaluation.score import reads_of
+from tunecast.model.base import Model
+from tunecast.stages.data import Data
+from tunecast.stages.evaluate import Evaluated, evaluate_model
+from tunecast.stages.merge import original_base
+from tunecast.stages.reference import Recorded
+from tunecast.stages.values import Tuned
+
+ROWS_TO_CHOOSE_BY = 200
+ROWS_TO_TRY = 3
+
+
+@dataclass(frozen=True)
+class Original:
+    eval_set: EvalSet
+    metrics: tuple[Metric, ...]
+    model: Model | None = None
+    answers: Evaluated | None = None
+    absent: str = ""
+    """Why it has not been scored, or not in full."""
+
+
+def named_metrics(config: Config) -> list[Metric]:
+    """The gate's is among them, so that it shows from the first run on."""
+    named = [Metric.of(each.name, each.path) for each in config.metrics]
+    gated = gate_metric(config)
+    return named if gated in named or gated.name == "loss" else [*named, gated]
+
+
+def gate_metric(config: Config) -> Metric:
+    """Under the name that it has in `metrics`, if it is there too."""
+    script, _, name = config.gate.metric.rpartition(":") if config.gate else ("", "", "loss")
+    if not script:
+        return Metric(name)
+    same = (each.name for each in config.metrics if (each.path, each.name.rpartition(":")[2]) == (script, name))
+    return Metric.of(next(same, f"{Path(script).name}:{name}"), script)
+
+
+@step()
+def try_metrics(run: Run, data: Data | None) -> None:
+    """On a few right answers, so that a mistake in a user's metric shows before training."""
+    for metric in named_metrics(run.config):
+        if metric.script and data:
+            rows = [
+                each for each in read_examples(data.path / "held_out.jsonl", ROWS_TO_TRY) if each.answer is not None
+            ]
+            metric.scores([each.answer or "" for each in rows], rows)
+
+
+@step("original", trails=True)
+def evaluate_original(run: Run, tuned: Tuned, data: Data | None, reference: Recorded) -> Original:
+    absent = _why_absent(run.config, tuned)
+    held_out = data.part("held_out.jsonl") if data and data.facts.held_out and data.facts.answers else None
+    examples = read_examples(held_out.path, ROWS_TO_CHOOSE_BY) if held_out else []
+    chosen = chosen_metrics(run.config, metrics.suited_to(examples))
+    if any(metric.name != "loss" for metric in chosen) and not any(each.answer for each in examples):
+        run.warn("The metrics need held-out rows with answers, and there are none. Set data.eval.")
+        chosen = ()
+    eval_set = EvalSet(
+        tokenizer=tuned.tokenizer,
+        rows=held_out,
+        samples=reference.samples if held_out else 0,
+        stops=reference.stage.stops,
+        max_tokens=run.config.verify.max_tokens,
+        reads=reads_of(chosen),
+        general=not absent,
+    )
+    if absent:
+        return Original(eval_set, chosen, absent=absent)
+    model = tuned.model.without_adapter().on(original_base(run, tuned))
+    answers = evaluate_model(run, model, eval_set, original=True)
+    late = "verify.original_minutes ran out. Raise that, or use --redo original on a faster machine"
+    return Original(eval_set, chosen, model, answers, late if answers.facts.out_of_time else "")
+
+
+def chosen_metrics(config: Config, suited: list[str]) -> tuple[Metric, ...]:
+    return tuple(dict.fromkeys([*map(Metric, [] if config.metrics else suited), *named_metrics(config)]))
+
+
+def _why_absent(config: Config, tuned: Tuned) -> str:
+    if not tuned.made:
+        return 'nothing was trained here, and "as trained" is the model as it came'
+    if not config.verify.original_minutes:
+        return "verify.original_minutes is 0"
+    if tuned.source.prequantized and not config.merge.original:
+        return "the base is stored in 4 bits. Name its 16-bit release in merge.original"
+    return ""

@@ -1,0 +1,120 @@
+"""DPO, KTO and ORPO, on TRL's trainers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import trl
+from trl.experimental import orpo
+
+from tunecast import progress
+from tunecast.data.packed import Tokens
+from tunecast.model import packing
+from tunecast.stages.phase.trl_bridge import TrlBridge
+from tunecast.store import files
+
+
+class WithReference(TrlBridge):
+    """The reference is the model as the phase found it. It is read once, before the first step, and kept."""
+
+    def answers(self, row: dict[str, Any]) -> dict[str, list[int]]:
+        """Those that the loss needs of a row, by TRL's name for their reference log-probability."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        self.precompute_ref_logps, saved = True, self.job.checkpoints / "reference.json"
+        self._reference = files.read_json(saved)
+        if self._reference:
+            return
+        steps = range(min(self.schedule.steps, self.schedule.steps_per_epoch))
+        used, self._reference = [index for step in steps for index in self.schedule.samples(step)], {}
+        self.model.eval()
+        for start in range(0, len(used), self.micro_batch):
+            progress.update("reference policy", start, len(used))
+            rows = [self.samples[index] for index in used[start : start + self.micro_batch]]
+            asked = [Tokens.of(row["prompt_ids"], ids) for row in rows for ids in self.answers(row).values()]
+            with torch.no_grad(), self.accelerator.autocast(), packing.attention_by_row(self.inner):
+                sums = iter(self.token_scores(asked).split([sum(each.trained) for each in asked]))
+            self._reference |= {
+                str(row["index"]): {name: next(sums).sum().item() for name in self.answers(row)} for row in rows
+            }
+        progress.close_bars()
+        files.write_json(saved, self._reference)
+
+    def example(self, row: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def summed(self, model: Any, rows: Sequence[Any]) -> torch.Tensor:
+        batch = self.data_collator([self.example(row) | self._reference[str(row["index"])] for row in rows])
+        return self.compute_loss(model, self._prepare_inputs(batch)) * len(rows)
+
+
+class Dpo(WithReference, trl.DPOTrainer):
+    @staticmethod
+    def arguments(job: Any, **shared: Any) -> Any:
+        return trl.DPOConfig(
+            beta=job.objective.beta,
+            loss_type=[job.objective.loss_type],
+            max_length=None,
+            pad_to_multiple_of=None,
+            **shared,
+        )
+
+    def answers(self, row: dict[str, Any]) -> dict[str, list[int]]:
+        return {"ref_chosen_logps": row["answer_ids"], "ref_rejected_logps": row["rejected_ids"]}
+
+    def example(self, row: dict[str, Any]) -> dict[str, Any]:
+        return row | {"chosen_ids": row["answer_ids"]}
+
+
+class Kto(WithReference, trl.KTOTrainer):
+    placeholder = {"prompt": "a", "completion": "b", "label": True}
+
+    @staticmethod
+    def arguments(job: Any, **shared: Any) -> Any:
+        return trl.KTOConfig(
+            beta=job.objective.beta,
+            loss_type=job.objective.loss_type,
+            max_length=None,
+            pad_to_multiple_of=None,
+            **shared,
+        )
+
+    def prepare(self) -> None:
+        """Good and bad answers weigh the same in all, as KTO's authors advise."""
+        good = sum(self.samples[index]["good"] for index in range(len(self.samples))) / len(self.samples)
+        self.desirable_weight, self.undesirable_weight = 0.5 / good, 0.5 / (1 - good)
+        super().prepare()
+
+    def answers(self, row: dict[str, Any]) -> dict[str, list[int]]:
+        """KTO's baseline comes from answers to other prompts. A row's neighbour may answer the same one."""
+        other = self.samples[(row["index"] + len(self.samples) // 2) % len(self.samples)]
+        return {"ref_logps": row["answer_ids"]} | ({"ref_KL_logps": other["answer_ids"]} if self.calculate_KL else {})
+
+    def example(self, row: dict[str, Any]) -> dict[str, Any]:
+        ids = dict(zip(("completion_ids", "KL_completion_ids"), self.answers(row).values(), strict=False))
+        return {"prompt_ids": row["prompt_ids"], "label": row["good"], **ids}
+
+
+class Orpo(TrlBridge, orpo.ORPOTrainer):
+    placeholder = {"prompt": "a", "chosen": "b", "rejected": "c"}
+
+    @staticmethod
+    def arguments(job: Any, **shared: Any) -> Any:
+        return orpo.ORPOConfig(beta=job.objective.beta, remove_unused_columns=False, **shared)
+
+    def tokenize_row(self, *_: Any) -> dict[str, Any]:
+        return {"chosen_labels": [0], "rejected_labels": [0]}
+
+    def forward(self, rows: Sequence[Tokens], **_: Any) -> Any:  # type: ignore[override]
+        return self.token_scores(rows)
+
+    def concatenated_forward(self, model: Any, batch: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+        """The likelihood term is on the chosen answers. TRL's own takes in the prompts too."""
+        rows = [Tokens.of(row["prompt_ids"], row[side]) for side in ("answer_ids", "rejected_ids") for row in batch]
+        scores = model(rows=rows).split([sum(row.trained) for row in rows])
+        chosen, rejected = torch.stack([each.mean() for each in scores]).chunk(2)
+        return chosen, rejected, chosen * 0, chosen * 0, -torch.cat(scores[: len(batch)]).mean()
+
+    def summed(self, model: Any, rows: Sequence[Any]) -> torch.Tensor:
+        return self.get_batch_loss_metrics(model, rows)[0] * len(rows)

@@ -1,0 +1,108 @@
+"""GRPO, on TRL's trainer."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import trl
+
+from tunecast import progress
+from tunecast.data.encode import Example
+from tunecast.model import inference, packing
+from tunecast.stages.phase.trl_bridge import TrlBridge
+from tunecast.tokenizer.chat import Chat
+
+STEPS_TO_NOTICE = 3
+ALL_EQUAL = (
+    "Every answer to each prompt got the same reward, in {steps}, so GRPO had nothing to learn from. Give partial "
+    "credit, raise temperature or generations, or teach the format first with an sft phase."
+)
+
+
+class Grpo(TrlBridge, trl.GRPOTrainer):
+    @staticmethod
+    def arguments(job: Any, **shared: Any) -> Any:
+        aim = job.objective
+        return trl.GRPOConfig(
+            num_generations=aim.generations,
+            per_device_train_batch_size=aim.generations,
+            max_completion_length=aim.max_tokens,
+            temperature=aim.temperature,
+            loss_type=aim.loss_type,
+            beta=0,
+            disable_dropout=True,
+            pad_to_multiple_of=None,
+            **shared,
+        )
+
+    def __init__(self, job: Any, *shared_arguments: Any, **options: Any) -> None:
+        self._chat, self._score = Chat.load(job.tokenizer), job.objective.reward.scorer("a prompt of the phase")
+
+        def reward(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+            return [
+                self._reward(self.samples[int(index)], ids) for index, ids in zip(prompts, completion_ids, strict=True)
+            ]
+
+        super().__init__(job, *shared_arguments, reward_funcs=reward, **options)
+        self.eos_token_ids = list(self.objective.stops)
+        trained = [each for each in self.model.parameters() if each.requires_grad]
+        self._reference_weights = [(each, each.data.clone()) for each in trained] if self.objective.beta else []
+
+    def _reward(self, row: dict[str, Any], ids: list[int]) -> float:
+        return float(
+            self._score(self._chat.decode(ids[:-1] if ids[-1] in self.objective.stops else ids), Example(**row))
+        )
+
+    def _tokenize_prompts(self, prompts: list[str]) -> tuple[Any, ...]:
+        """A prompt is its row's number, since its ids are already made."""
+        return [self.samples[int(index)]["prompt_ids"] for index in prompts], None, {}
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> tuple[Any, ...]:
+        aim, ours = self.objective, vars(self.inner).pop("forward")
+        try:
+            with self.accelerator.autocast():
+                limits = [aim.max_tokens] * len(prompt_ids)
+                return inference.generate(self.inner.eval(), prompt_ids, limits, aim.stops, aim.temperature), None, None
+        finally:
+            self.inner.train().forward = ours
+
+    def gathered(self, rows: Sequence[Any]) -> Any:
+        """Generating needs the model's own attention, so it comes before the pass."""
+        asked = [{"prompt": str(row["index"])} for row in rows for _ in range(self.objective.generations)]
+        self.beta = 0.0
+        batch = self._generate_and_score_completions(asked)
+        self.beta = self.objective.beta
+        if self.beta:
+            ids, mask = (
+                torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask")
+            )
+            with torch.no_grad(), self._reference_policy(), packing.attention_by_row(self.inner):
+                scored = self._get_per_token_logps_and_entropies(
+                    self.model, ids, mask, batch["completion_ids"].shape[1]
+                )
+            batch["ref_per_token_logps"] = scored[0]
+        return batch
+
+    def summed(self, model: Any, rows: Any) -> torch.Tensor:
+        return self.compute_loss(model, rows) * len(rows["advantages"]) / self.objective.generations
+
+    @contextlib.contextmanager
+    def _reference_policy(self) -> Iterator[None]:
+        now = [each.data for each, _ in self._reference_weights]
+        for each, values in self._reference_weights:
+            each.data = values
+        try:
+            yield
+        finally:
+            for (each, _), values in zip(self._reference_weights, now, strict=True):
+                each.data = values
+
+    def log(self, logs: dict[str, float], *more: Any) -> None:
+        super().log(logs, *more)
+        if "loss" in logs and self.state.global_step == STEPS_TO_NOTICE and self.warnings():
+            progress.say(f"  Warning: {ALL_EQUAL.format(steps=f'the first {STEPS_TO_NOTICE} steps')}")
+
+    def warnings(self) -> list[str]:
+        uniform = [each["frac_reward_zero_std"] == 1 for each in self.state.log_history if "loss" in each]
+        return [ALL_EQUAL.format(steps="every step")] if all(uniform) else []

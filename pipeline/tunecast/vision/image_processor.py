@@ -1,0 +1,111 @@
+"""Carries images inside token ids, so that samples, references and keys need no second channel.
+
+An image is the block of tokens that the model gets for it, with the first two replaced by halves of its name. Only
+what hands ids to a model takes them apart again.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunecast.errors import InputError
+from tunecast.sources.models import read_settings
+from tunecast.store.content import Content, unkeyed
+from tunecast.tokenizer import definition as definitions
+from tunecast.tokenizer.chat import Chat
+from tunecast.vision.image_store import MARKER, ImageStore
+from tunecast.vision.layouts import IMAGE, LAYOUTS, Layout
+
+NAMING = 1 << 30
+"""Ids from here on hold seven hexadecimal digits of a name."""
+HALF = 7
+
+
+def processor_settings(folder: Path) -> dict[str, Any]:
+    inner = read_settings(folder / "processor_config.json").get("image_processor", {})
+    return read_settings(folder / "preprocessor_config.json") | inner
+
+
+@dataclass(frozen=True)
+class ImageProcessor:
+    """Resizes a model's images, and lays out their tokens."""
+
+    settings: Content
+    """The model's config, and its image processor's."""
+    longest: int | None
+    tokenizer: Path = unkeyed()
+    image_store: ImageStore = unkeyed()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in self.__dataclass_fields__}
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        config, settings = read_settings(self.settings.path / "config.json"), processor_settings(self.settings.path)
+        if (kind := config.get("model_type")) not in LAYOUTS:
+            raise InputError(f"Tunecast cannot give images to a {kind} model. It can to: {', '.join(LAYOUTS)}.")
+        if not settings:
+            raise InputError("The model has no preprocessor_config.json, which says how it takes images.")
+        return LAYOUTS[kind](config, settings, self.longest)
+
+    @functools.cached_property
+    def token(self) -> int:
+        """The placeholder id that an image's embeddings replace."""
+        return int(self.layout.config.get("image_token_id") or self.layout.config["image_token_index"])
+
+    @functools.cached_property
+    def chat(self) -> "ImageChat":
+        return ImageChat(self)
+
+    @functools.cached_property
+    def _sizes(self) -> dict[str, tuple[int, int]]:
+        return {}
+
+    def resized(self, name: str) -> Any:
+        return self.resize(self.image_store.open(name))
+
+    def resize(self, image: Any) -> Any:
+        """To the size at which the model takes it."""
+        return image.resize(self.layout.size(*image.size), self.layout.settings.get("resample", 3))
+
+    def block(self, name: str) -> list[int]:
+        if name not in self._sizes:
+            self._sizes[name] = self.layout.size(*self.image_store.open(name).size)
+        texts = self.layout.texts(self._sizes[name])
+        return [token for text in texts for token in ([self.token] if text == IMAGE else self.chat.encode(text))]
+
+    def parts(self, ids: Sequence[int]) -> Iterator[tuple[list[int], str | None]]:
+        """Each stretch of text, with the name of the image that follows it."""
+        ids = list(ids)
+        while (at := next((at for at, token in enumerate(ids) if token >= NAMING), None)) is not None:
+            name = "".join(f"{token - NAMING:0{HALF}x}" for token in ids[at : at + 2])
+            yield ids[:at], name
+            ids = ids[at + len(self.block(name)) :]
+        yield ids, None
+
+    def plain(self, ids: Sequence[int]) -> list[int]:
+        """The ids as the model gets them."""
+        return [token for text, name in self.parts(ids) for token in (*text, *(self.block(name) if name else ()))]
+
+
+def has_images(ids: Sequence[int]) -> bool:
+    return max(ids, default=0) >= NAMING
+
+
+class ImageChat(Chat):
+    """Text is encoded apart on each side of an image, as llama.cpp does."""
+
+    def __init__(self, image_processor: ImageProcessor) -> None:
+        super().__init__(definitions.read(image_processor.tokenizer))
+        self._processor = image_processor
+
+    def encode(self, text: str) -> list[int]:
+        ids, start = [], 0
+        for found in MARKER.finditer(text):
+            if self._processor.image_store.has(name := found[1]):
+                halves = NAMING + int(name[:HALF], 16), NAMING + int(name[HALF:], 16)
+                ids += [*super().encode(text[start : found.start()]), *halves, *self._processor.block(name)[2:]]
+                start = found.end()
+        return ids + super().encode(text[start:])

@@ -1,0 +1,104 @@
+"""The verdict's statistics, in seeded simulations: it seldom finds what is not there, and mostly finds what is."""
+
+import collections
+
+import numpy
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tunecast.evaluation import compare
+from tunecast.evaluation.compare import Row
+
+
+def compare_all(before, after):
+    sides = (
+        {name: {str(at): Row(each) for at, each in enumerate(own)} for name, own in side.items()}
+        for side in (before, after)
+    )
+    return compare.compare(*sides)
+
+
+def compare_one(name, before, after):
+    return compare_all({name: before}, {name: after})[0]
+
+
+def labels(chance, rows, falls, rises):
+    """Right and wrong answers of two models, of which those shares change."""
+    kind = chance.choice(4, rows, p=[falls, rises, 0.7 - falls, 0.3 - rises])
+    return numpy.isin(kind, (0, 2)).astype(float).tolist(), numpy.isin(kind, (1, 2)).astype(float).tolist()
+
+
+def skewed(chance, rows):
+    hard = chance.exponential(size=rows)
+    return [(hard * chance.lognormal(sigma=0.6, size=rows)).tolist() for _ in range(2)]
+
+
+def verdicts(runs, rows, kinds, falls=0.1, rises=0.1):
+    chance, counts = numpy.random.default_rng(0), collections.Counter()
+    for _ in range(runs):
+        pairs = {name: labels(chance, rows, falls, rises) if name != "chrf" else skewed(chance, rows) for name in kinds}
+        pairs |= {name: ([1.0] * rows,) * 2 for name in kinds if name.startswith("constant")}
+        pairs["loss"] = skewed(chance, rows)
+        compared = compare_all(*({name: pair[side] for name, pair in pairs.items()} for side in (0, 1)))
+        counts.update([compare.tuning(compared, kinds), *["degraded"] * bool(compare.dropped(compared))])
+    return {word: counts[word] / runs for word in ("helped", "hurt", "degraded")}
+
+
+CASES = [(rows, kinds) for rows in (8, 30, 200) for kinds in ([], ["exact_match"], ["chrf"], ["json", "a", "chrf"])]
+CASES += [(rows, ["constant", "a", "constant too", "chrf"]) for rows in (8, 30, 200)]
+
+
+@pytest.mark.parametrize(
+    "runs, rows, kinds",
+    [(400, 200, ["exact_match"]), *(pytest.param(1000, *case, marks=pytest.mark.full) for case in CASES)],
+    ids=str,
+)
+def test_with_no_true_difference_each_finding_comes_up_in_at_most_a_twentieth_of_runs(runs, rows, kinds):
+    print(found := verdicts(runs, rows, kinds))
+    assert max(found.values()) <= 0.05
+
+
+@pytest.mark.parametrize("kinds", [["exact_match"], ["exact_match", "constant", "constant too"]], ids=str)
+def test_a_true_drop_of_ten_points_on_200_rows_of_which_a_fifth_change_is_mostly_caught(kinds):
+    print(found := verdicts(400, 200, kinds, falls=0.15, rises=0.05))
+    assert found["degraded"] >= 0.8 and found["hurt"] >= 0.8 and found["helped"] == 0
+
+
+def test_few_rows_are_unclear_and_the_count_that_is_named_would_settle_it():
+    before, after = [1] * 8, [1] * 6 + [0] * 2
+    found = compare_one("exact_match", before, after)
+    assert compare.tuning([found], ["exact_match"]) == "unclear" and found.interval[0] < -0.25 < 0 < found.interval[1]
+    times = -(-found.rows_needed // 8)
+    assert compare_one("exact_match", before * times, after * times).finding == "worse"
+
+
+def test_a_lower_loss_alone_is_no_help_where_there_is_a_task_metric_but_a_higher_one_is_harm():
+    low, high = ({"exact_match": [1.0] * 30, "loss": [loss + at / 99 for at in range(30)]} for loss in (1, 3))
+    high["loss"].reverse()
+    assert compare.tuning(compare_all(high, low), ["exact_match"]) == "unclear"
+    assert compare.tuning(compare_all(low, high), ["exact_match"]) == "hurt"
+    assert compare.tuning(compare_all({"loss": high["loss"]}, {"loss": low["loss"]}), []) == "helped"
+    assert compare.tuning(compare_all({}, low), ["exact_match"]) == "unmeasured"
+
+
+def test_a_drop_whose_interval_excludes_zero_is_not_called_noise():
+    found = compare_one("exact_match", [1] * 23 + [0] * 11 + [1] * 166, [0] * 23 + [1] * 177)
+    assert found.interval[1] < 0 and found.finding == "worse"
+
+
+def test_a_constant_metric_takes_no_share_of_the_threshold_and_p_is_exact():
+    before, after = [1.0] * 12 + [0.5] * 3 + [1.0] * 33, [0.5] * 12 + [1.0] * 36
+    assert compare.p_value(numpy.subtract(before, after)) == pytest.approx(576 / 2**15)
+    constant = {"json": [1.0] * 48, "chrf": [0.5] * 48}
+    assert compare_all(constant | {"json_fields": before}, constant | {"json_fields": after})[-1].finding == "worse"
+
+
+SCORES = st.lists(st.sampled_from([0, 1 / 3, 0.5, 1]), min_size=12, max_size=12)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(SCORES, SCORES), min_size=1, max_size=3))
+def test_an_interval_excludes_zero_exactly_when_there_is_a_finding(metrics):
+    for found in compare_all(*({str(at): pair[side] for at, pair in enumerate(metrics)} for side in (0, 1))):
+        assert bool(found.finding) == (not found.interval[0] <= 0 <= found.interval[1])

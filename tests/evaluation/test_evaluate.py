@@ -1,0 +1,112 @@
+"""The evaluator on a model whose every prediction is known."""
+
+import json
+import random
+import zlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kit import tiny
+
+from tunecast.data.encode import Example
+from tunecast.evaluation import compare
+from tunecast.evaluation.answers import Logprobs
+from tunecast.evaluation.eval_set import EvalSet
+from tunecast.evaluation.evaluate import OutOfTime, evaluate
+from tunecast.evaluation.metrics import Metric
+from tunecast.evaluation.score import reads_of, score
+from tunecast.store.content import Content
+from tunecast.tokenizer.chat import Chat
+
+STOP = 2
+
+
+class Scripted:
+    """It gives each prompt one answer, has time for `budget` requests, and rounds its log-probabilities by `noise`."""
+
+    slow, stops = False, {STOP}
+
+    def __init__(self, chat, answers, budget=10**9, noise=0):
+        self.decode, self.answers, self.budget, self.noise, self.asked = chat.decode, answers, budget, noise, 0
+
+    def next_token(self, ids):
+        own = self.answers[ids[0]]
+        return own[len(ids) - 1] if ids[1:] == own[: len(ids) - 1] != own else STOP
+
+    def spend(self):
+        if (asked := self.asked + 1) > self.budget:
+            raise OutOfTime
+        self.asked = asked
+
+    def logprobs(self, queries):
+        for each in queries:
+            self.spend()
+            starts = [each.example.prompt_ids + each.along[:at] for at in range(len(each.along))]
+            own = [-(zlib.crc32(repr(ids).encode()) % 500) / 100 - self.noise for ids in starts]
+            yield Logprobs(top=list(map(self.next_token, starts)), answer=own)
+
+    def generate(self, prompts, limits):
+        for prompt, limit in zip(prompts, limits, strict=True):
+            self.spend()
+            written = []
+            while len(written) < limit and STOP not in written:
+                written.append(self.next_token(prompt + written))
+            yield written
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    """Rows whose answers grow longer, and a model that gets some right, some right in other tokens, and some wrong."""
+    folder, chance = tmp_path_factory.mktemp("task"), random.Random(0)
+    chat, rows, answers = Chat.load(tiny.write_tokenizer(folder)), [], {}
+    for at in range(200):
+        text = " ".join(chance.choices(tiny.THINGS, k=1 + at // 25))
+        rows.append(Example(prompt="", prompt_ids=[at], answer=text, answer_ids=[*chat.encode(text), STOP]))
+        by_letter = [token for letter in text for token in chat.encode(letter)]
+        answers[at] = [
+            *chance.choice([chat.encode(text), by_letter, chat.encode(f"{text} too"), chat.encode("no")]),
+            STOP,
+        ]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(each.model_dump()) + "\n" for each in rows))
+
+    def scores(names, samples=200, known=(), **backend):
+        metrics = list(map(Metric, names))
+        eval_set = EvalSet(
+            Content("", folder), Content("", folder / "rows.jsonl"), samples, (STOP,), 128, reads_of(metrics)
+        )
+        model = Scripted(chat, answers, **backend)
+        found = evaluate(model, eval_set.queries(eval_set.examples(), chat), known)
+        return score(eval_set, found, metrics), found, model.asked
+
+    scores.right = [chat.decode(answers[at][:-1]) == row.answer for at, row in enumerate(rows)]
+    return scores
+
+
+SIDE = st.fixed_dictionaries(
+    {"samples": st.integers(0, 200), "budget": st.integers(0, 500), "noise": st.floats(0, 1e-4)}
+)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from([[], ["exact_match"], ["json", "exact_match"]]), SIDE, SIDE)
+def test_a_model_against_itself_is_never_helped_hurt_or_degraded_for_any_budgets_and_row_counts(
+    task, names, one, other
+):
+    found = compare.compare(task(names, **one)[0].measures, task(names, **other)[0].measures)
+    assert compare.tuning(found, names) in ("unclear", "unmeasured") and not compare.dropped(found)
+    assert all(each.after == pytest.approx(each.before, abs=2e-4) for each in found)
+
+
+def test_exact_match_is_the_same_however_much_is_generated_and_right_answers_are_not(task):
+    short, _, asked = task(["exact_match"])
+    whole, _, more = task(["exact_match", "json"])
+    assert short.exact == whole.exact == task.right and 0.3 < short.figures.exact_match < 0.7
+    assert asked > 200 and more < 200 + 0.85 * 200
+
+
+def test_known_answers_are_not_asked_again(task):
+    scores, answers, asked = task(["chrf"])
+    _, stopped, before = task(["chrf"], budget=230)
+    resumed, _, after = task(["chrf"], known=stopped)
+    assert (resumed, before + after) == (scores, asked) and task(["exact_match"], known=answers)[2] == 0
