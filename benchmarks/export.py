@@ -1,6 +1,7 @@
-"""From an adapter to Q4_K_M, ours beside the recipe's, and what a run with nothing to do costs."""
+"""From an adapter to Q4_K_M, ours beside the recipe's by stage and as a whole, and what a run with nothing to do costs."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -12,6 +13,7 @@ from tunecast.llamacpp.tools import Tools
 from tunecast.store import files
 
 TUNECAST = [sys.executable, "-m", "tunecast_flows"]
+SCORING = ("reference", "original", "tuning")
 EXPORT = ("merge", "convert", "quantize", "stamp")
 
 
@@ -46,7 +48,7 @@ def compare(folder):
     config, overrides = inputs.rows()
     arguments = [config, *overrides, f"model={model}", f"adapter={adapter}", f"output={folder / 'out'}"]
     arguments += ["export.quants=[Q4_K_M]", "export.free_scratch=true", "export.fit=false"]
-    arguments += ["verify.samples=", "verify.original_minutes=0"]
+    arguments += [f"verify.samples={os.environ.get('BENCH_SAMPLES', '')}"]
     command = [*TUNECAST, "export", *arguments, "--no-prefect", "--json"]
     run = measure(command, folder, watch=[folder / "store", folder / "out"])
     reply = json.loads(run.output)
@@ -55,7 +57,13 @@ def compare(folder):
     print("tunecast", *stages, f"disk {run.disk:.2f} GB")
     total = sum(seconds[name] for name in EXPORT)
     print(f"{recipe_seconds / total:.2f} times the recipe's speed, {run.disk / recipe_disk:.2f} of its disk")
-    print(f"checks on {file['rows']} rows, KL {file['kl']:.4f}: {seconds['verify']:.1f} s", end="; ")
-    print(f"reference {seconds['reference']:.1f} s", flush=True)
+    scoring = sum(seconds[name] for name in SCORING)
+    print(f"the whole wait: {run.seconds:.0f} s, against the recipe's {recipe_seconds:.0f} s with no checks")
+    print(
+        f"  export {total:.0f} s; scoring in PyTorch {scoring:.0f} s",
+        *(f"({name} {seconds[name]:.0f})" for name in SCORING),
+    )
+    print(f"  checking the file on {file['rows']} rows {seconds['verify']:.0f} s, KL {file['kl']:.4f}")
+    print(f"  the rest {run.seconds - total - scoring - seconds['verify']:.0f} s", flush=True)
     for command in (["--help"], ["plan", *arguments], ["export", *arguments]):
         print(f"tunecast {command[0]}: {min(measure([*TUNECAST, *command], folder).seconds for _ in range(3)):.2f} s")

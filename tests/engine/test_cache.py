@@ -156,7 +156,7 @@ def test_editing_the_held_out_rows_does_not_train(job, executed):
     tiny.write_table(job.parent / "test.csv", tiny.ROWS[5:20])
     executed.clear()
     tunecast.run(job, overrides, until="reference")
-    assert executed == ["data", "preflight", "reference", "original", "judge", "exam", "judge", "exam", "judge"]
+    assert executed == ["data", "preflight", "reference", "original", "judge", *["exam", "judge"] * 3]
 
 
 def test_fewer_samples_use_a_prefix_and_more_extend_the_reference(job, executed, monkeypatch):

@@ -50,7 +50,7 @@ def test_a_sharded_base_gives_the_adapter_of_one_process(tmp_path, family, more)
     torch.testing.assert_close(adapter(job, *more, *SHARDED), adapter(job, *more), atol=3e-4, rtol=0)
 
 
-@pytest.mark.promise
+@pytest.mark.full
 def test_a_stopped_sharded_training_resumes_to_the_same_adapter(job, tmp_path, store):
     settings, log = ["train.max_steps=40", "train.checkpoint_minutes=0", *SHARDED], tmp_path / "log"
     process, _ = programs.start("run", job, *settings, "--until", "train", "--no-prefect", log=log)

@@ -81,7 +81,7 @@ def assert_fast_equals_plain(model, batch, tolerance=1e-4):
         )
 
 
-@pytest.mark.parametrize("family", sorted(name for name, family in FAMILIES.items() if family.flat))
+@pytest.mark.parametrize("family", sorted(name for name, family in FAMILIES.items() if family.packs))
 def test_the_fast_path_has_the_plain_paths_loss_and_gradients(family, monkeypatch):
     monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 1)
     model = adapted(makers.build_type(family))
