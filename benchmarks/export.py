@@ -1,4 +1,4 @@
-"""From an adapter to Q4_K_M, ours beside the recipe's by stage and as a whole, and what a run with nothing to do costs."""
+"""From an adapter to Q4_K_M, ours beside the recipe's by stage and in all, and a run with nothing to do."""
 
 import json
 import os

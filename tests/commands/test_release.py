@@ -10,8 +10,10 @@ import tunecast
 from tunecast.commands import cache, restore
 from tunecast.config.load import load_config
 from tunecast.data.encode import Example
+from tunecast.evaluation.in_llamacpp import as_served
 from tunecast.evaluation.metrics import calls_match
 from tunecast.llamacpp import header as headers
+from tunecast.llamacpp.server import serve
 from tunecast.outcome import Answers
 from tunecast.report import page
 from tunecast.results import Result
@@ -83,6 +85,8 @@ def test_the_gate_stops_shuffled_labels_passes_an_equal_model_and_releases_can_b
     for metric in ("loss", "exact_match", "mine.py:same_start"):
         with pytest.raises(tunecast.CheckError, match="gate stopped F16(.|\n)*release 2.*95% interval"):
             tunecast.run(job, [*gated, f"gate.metric={metric}"])
+    with pytest.raises(tunecast.CheckError, match="gate stopped F16(.|\n)*4 rows"):
+        tunecast.run(job, [*gated, "verify.samples=4"])
     assert published.read_bytes() == second
 
     assert programs.tunecast("restore", job, "--release", 1)["ok"] and published.read_bytes() == gguf.read_bytes()
@@ -103,6 +107,16 @@ def test_tool_calls_match_by_value(answer, matches):
         prompt="", prompt_ids=[], answer='<c>{"name": "f", "arguments": {"a": 1, "b": 2}}</c>', calls=[call]
     )
     assert calls_match(answer, example) == matches
+
+
+def test_a_served_answer_keeps_all_its_text_where_a_token_could_straddle_the_prompts_end(gguf, tools, tmp_path):
+    template = ["--chat-template", "{{ messages[0].content }} "]
+    example = Example(
+        messages=[{"role": "user", "content": "My"}], prompt="", prompt_ids=[], answer="card", answer_ids=[2]
+    )
+    with serve(tools.runtime, gguf, tmp_path / "log", options=template) as server:
+        found = as_served(server, example, [2])
+        assert (server.text(found.prompt_ids), server.text(found.answer_ids[:-1])) == ("My ", "card")
 
 
 def test_model_output_stays_text_in_the_report_and_disagreements_come_first(finished, tmp_path):

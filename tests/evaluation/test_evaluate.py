@@ -2,6 +2,7 @@
 
 import json
 import random
+import types
 import zlib
 
 import pytest
@@ -11,7 +12,7 @@ from kit import tiny
 
 from tunecast.data.encode import Example
 from tunecast.evaluation import compare
-from tunecast.evaluation.answers import Logprobs
+from tunecast.evaluation.answers import Logprobs, Query
 from tunecast.evaluation.eval_set import EvalSet
 from tunecast.evaluation.evaluate import OutOfTime, evaluate
 from tunecast.evaluation.metrics import Metric
@@ -110,3 +111,10 @@ def test_known_answers_are_not_asked_again(task):
     _, stopped, before = task(["chrf"], budget=230)
     resumed, _, after = task(["chrf"], known=stopped)
     assert (resumed, before + after) == (scores, asked) and task(["exact_match"], known=answers)[2] == 0
+
+
+def test_prompts_with_no_answer_keep_the_scores_that_there_was_time_for():
+    chat = types.SimpleNamespace(decode=str)
+    queries = [Query(Example(prompt="", prompt_ids=[at]), [], 8, 8, listed=20) for at in range(100)]
+    found = evaluate(Scripted(chat, dict.fromkeys(range(100), [5, STOP]), budget=99), queries)
+    assert sum(bool(each.logprobs.answer) for each in found) == 48

@@ -123,7 +123,7 @@ def test_a_phase_whose_model_is_read_by_layer_is_scored_within_its_time_budget(j
     monkeypatch.setattr(Device, "free_memory", lambda device: 0)
     result = tunecast.run(job, ["verify.reference_minutes=1e-9"])
     assert result.phases[0].tuning == "unmeasured" and "last phase" in [each.name for each in result.not_run]
-    assert "Phase 1 was not scored in full, as verify.reference_minutes ran out." in result.warnings
+    assert any("some figures rest on fewer rows" in each for each in result.warnings)
 
 
 def test_an_adapter_goes_on_with_more_rows_and_says_so_when_it_does_not(job, executed):
@@ -170,6 +170,7 @@ def test_a_file_that_lacks_a_faint_last_phase_fails(job, monkeypatch):
     assert [(each.name, "more like the model before it" in each.detail) for each in result.failures] == [
         ("last phase", True)
     ]
+    assert [file.quant for file in result.files] == ["F16"]
 
 
 @pytest.mark.parametrize("method", ["dpo", pytest.param("grpo", marks=pytest.mark.promise)])
@@ -244,6 +245,11 @@ def test_every_shape_of_pair_gives_the_same_ids(model):
         ("rejected", ["no<|im_end|>"]),
     ]
     assert "rejected in its place:\n⟦no<|im_end|>⟧" in str(mapped)
+
+
+def test_a_phase_that_is_scored_on_its_training_rows_says_so(model):
+    result = tunecast.run({"model": str(model), "phases": [pairs(eval="dpo.jsonl")]}, until="data")
+    assert any("also held out" in each for each in result.warnings)
 
 
 def test_equal_long_and_unmarked_rows_are_named(model):

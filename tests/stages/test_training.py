@@ -347,7 +347,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_result(train
             raise torch.OutOfMemoryError
         return real(model, batch, share)
 
-    monkeypatch.setattr(loss, "flat_loss", cramped)
+    monkeypatch.setattr(loss, "packed_loss", cramped)
     assert distance(train("cramped", max_steps=3), whole) < 1e-3 and sizes[:4] == [16, 8, 4, 4]
 
 
@@ -357,7 +357,7 @@ def test_running_out_of_memory_on_the_held_out_rows_costs_only_that_figure(train
             raise torch.OutOfMemoryError
         return real(model, batch, share)
 
-    monkeypatch.setattr(loss, "flat_loss", cramped)
+    monkeypatch.setattr(loss, "packed_loss", cramped)
     assert train("cramped", max_steps=3).exists()
     assert files.read_json(tmp_path / "cramped" / "training.json")["eval_loss"] == []
 

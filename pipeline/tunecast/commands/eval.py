@@ -21,12 +21,13 @@ from tunecast.errors import InputError
 from tunecast.evaluation import compare, metrics
 from tunecast.evaluation.answers import ANSWERS, read_answers
 from tunecast.evaluation.eval_set import EvalSet
+from tunecast.evaluation.score import score
 from tunecast.outcome import Answers, FileResult, Statement
 from tunecast.report import verdict
 from tunecast.results import Result
 from tunecast.sources import tables
 from tunecast.stages.data import write_lines
-from tunecast.stages.evaluate import evaluate_file, scored
+from tunecast.stages.evaluate import evaluate_file
 from tunecast.stages.original import ROWS_TO_CHOOSE_BY, chosen_metrics
 from tunecast.stages.untuned import original_gguf
 from tunecast.store import files
@@ -66,15 +67,16 @@ def _evaluate(run: Run, rows: str, output: Path | None, folder: Path) -> Result:
     asked = Content.of_file(folder / "rows.jsonl"), len(examples)
     eval_set = EvalSet(tokenizer, *asked, (), config.verify.max_tokens, "whole", without_loss=True)
 
-    answers = {"original": evaluate_file(run, original_gguf(config, tuned), eval_set, "original")}
+    made = {"original": evaluate_file(run, original_gguf(config, tuned), eval_set, "original")}
     for file in report.whole_files:
         gguf = dataclasses.replace(tuned, file=Content.of_file(published_file(config, report, file.quant)))
-        answers[file.quant] = evaluate_file(run, gguf, eval_set, file.quant, bool(config.export.chat_template))
+        made[file.quant] = evaluate_file(run, gguf, eval_set, file.quant, bool(config.export.chat_template))
     result.answers = [
         Answers(prompt=str(each.messages[-1]["content"]), expected=each.answer, answers={}) for each in examples
     ]
-    for name, made in answers.items():
-        for row, answer in zip(result.answers, read_answers(made.path / ANSWERS), strict=True):
+    answers = {name: read_answers(each.path / ANSWERS) for name, each in made.items()}
+    for name, own in answers.items():
+        for row, answer in zip(result.answers, own, strict=True):
             row.answers[name] = answer.text or ""
     # Written before any metric is called, so that one that fails loses no answer.
     if output:
@@ -83,7 +85,7 @@ def _evaluate(run: Run, rows: str, output: Path | None, folder: Path) -> Result:
     answered = [each for each in examples if each.answer is not None]
     suited = metrics.suited_to(answered[:ROWS_TO_CHOOSE_BY])
     chosen = [metric for metric in chosen_metrics(config, suited) if metric.name != compare.LOSS]
-    scores = {name: scored(run, made, eval_set, chosen) for name, made in answers.items()}
+    scores = {name: score(eval_set, own, chosen) for name, own in answers.items()}
     figures = {name: each.figures.model_copy(update={"rows": len(answered)}) for name, each in scores.items()}
     result.models = {"original": figures["original"]}
     for file in report.whole_files:

@@ -9,6 +9,7 @@ from tunecast.evaluation.answers import Answer, Logprobs, Query
 
 MORE_TOKENS = 8
 """How far at a time an answer is followed past the length of the row's own."""
+UNANSWERED_AT_ONCE = 24
 
 
 class OutOfTime(Exception):
@@ -44,23 +45,29 @@ def evaluate(
     earlier = {each.key: each for each in known}
     rows = [_Row(backend, query, earlier.get(query.key)) for query in queries]
 
-    def take_logprobs() -> None:
+    def take_logprobs(rows: Sequence[_Row]) -> None:
         if pending := [row for row in rows if row.lacks_logprobs()]:
             for row, found in zip(pending, backend.logprobs([row.query for row in pending]), strict=True):
                 row.add_logprobs(found)
                 keep(row.answer)
 
-    with contextlib.suppress(OutOfTime):
-        take_logprobs()
+    def generate(rows: Sequence[_Row]) -> None:
         while pending := [(row, count) for row in rows if (count := row.lacking(to_show=not backend.slow))]:
             prompts = [row.query.example.prompt_ids + row.answer.ids for row, _ in pending]
             for (row, _), more in zip(pending, backend.generate(prompts, [count for _, count in pending]), strict=True):
                 row.add_ids(row.answer.ids + more)
                 keep(row.answer)
-        for row in rows:
-            if row.query.listed and not row.query.along:
+
+    with contextlib.suppress(OutOfTime):
+        # A prompt with no answer is scored along the model's own. A few at a time, since time may run out.
+        unanswered = [row for row in rows if row.query.listed and not row.query.along]
+        for start in range(0, len(unanswered), UNANSWERED_AT_ONCE):
+            generate(part := unanswered[start : start + UNANSWERED_AT_ONCE])
+            for row in part:
                 row.query = dataclasses.replace(row.query, along=row.answer.ids)
-        take_logprobs()
+            take_logprobs(part)
+        take_logprobs(rows)
+        generate(rows)
     return [row.finished() for row in rows]
 
 

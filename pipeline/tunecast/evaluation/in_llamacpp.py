@@ -59,9 +59,12 @@ def as_served(server: Server, example: Example, stops: Sequence[int]) -> Example
         return example
     text = runtime_prompt(server, example)
     prompt, answer = server.tokenize(text, as_prompt=True), example.answer_ids
-    if example.answer is not None:
+    if example.answer is not None and prompt != example.prompt_ids:
+        whole = server.tokenize(text + example.answer, as_prompt=True)
+        # As in training, no token straddles the prompt's end.
+        apart = server.tokenize("\n" + example.answer)[len(server.tokenize("\n")) :]
         end = answer[-1] if answer[-1] in stops else stops[0]
-        answer = [*server.tokenize(text + example.answer, as_prompt=True)[len(prompt) :], end]
+        answer = [*(whole[len(prompt) :] if whole[: len(prompt)] == prompt else apart), end]
     return example.model_copy(update={"prompt_ids": prompt, "answer_ids": answer})
 
 

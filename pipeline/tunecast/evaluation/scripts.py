@@ -1,6 +1,7 @@
 """A user's Python file, with the user's own modules that it imports: how it is run, and what goes into a key."""
 
 import ast
+import collections
 import contextlib
 import functools
 import io
@@ -55,10 +56,10 @@ def _importing(folders: Sequence[str]) -> Iterator[None]:
 
 def _run(script: Path) -> tuple[dict[str, Any], list[str]]:
     """What the file defines, and the folders that it imports from."""
-    usual, modules = set(sys.path), set(sys.modules)
+    usual, modules = collections.Counter(sys.path), set(sys.modules)
     with _importing([str(script.parent)]):
         found = runpy.run_path(str(script))
-        folders = [str(script.parent), *(each for each in sys.path if each not in usual)]
+        folders = list(collections.Counter(sys.path) - usual)
     # Another project in this process may have a module of the same name.
     for name in set(sys.modules) - modules:
         if any(Path(each, f"{name}.py").is_file() for each in folders):

@@ -135,7 +135,9 @@ class PrepareRows:
     max_length: int
     strict: bool
 
-    def write(self, walk: Walk, out: Path, take: Take, holdout: str) -> tuple[DataFacts, list[dict[str, Any]]]:
+    def write(
+        self, walk: Walk, out: Path, take: Take, holdout: str, warn_of_leaks: bool = True
+    ) -> tuple[DataFacts, list[dict[str, Any]]]:
         """Also returns the examples for the checks: the held-out ones or, with none, some that are trained on."""
         held_out, stand_ins = Shuffled(HELD_OUT_KEPT), Shuffled(STAND_INS)
         stops, markers, longest = set[int](), set[int](), 0
@@ -143,7 +145,7 @@ class PrepareRows:
             held_out.add(row)
             stops |= row.encoded.stops
         with packed.writer(out / "train") as append, (out / "texts.jsonl").open("w", encoding="utf-8") as texts:
-            for row in walk.rows(self.train, held_out.prompts() if self.train != self.eval else ()):
+            for row in walk.rows(self.train, held_out.prompts() if warn_of_leaks else ()):
                 stops |= row.encoded.stops
                 if row.in_slice(self.holdout or 0):
                     held_out.add(row)
@@ -195,7 +197,11 @@ class PrepareData(PrepareRows, Stage[DataFacts]):
             chat = dataclasses.replace(self.image_processor, image_store=(images := ImageStore(out / IMAGES))).chat
         walk = Walk(chat, self.columns, self.max_length, self.strict, self.train_on_prompt, images)
         facts, examples = self.write(
-            walk, out, lambda row: [(each, True) for each in row.encoded.samples], "data.holdout=0"
+            walk,
+            out,
+            lambda row: [(each, True) for each in row.encoded.samples],
+            "data.holdout=0",
+            self.train != self.eval,
         )
         if not facts.held_out:
             facts.warnings.append("No row is held out, so the checks use training rows and give no exact match.")

@@ -43,7 +43,10 @@ def evaluate_model(
     kind, settings = EvaluateOriginal if original else EvaluateModel, run.config.verify
     minutes = settings.original_minutes if original else settings.reference_minutes
     recorded = reference.part() if reference else None
-    return run.obtain(kind(eval_set, model, minutes, recorded, run.config.train.device, drafts=run.store.scratch))
+    made = run.obtain(kind(eval_set, model, minutes, recorded, run.config.train.device, drafts=run.store.scratch))
+    if made.facts.out_of_time and not original:
+        run.warn("verify.reference_minutes ran out, so some figures rest on fewer rows, or are missing. Raise it.")
+    return made
 
 
 def evaluate_file(
@@ -54,8 +57,10 @@ def evaluate_file(
     known = [verified] if verified else []
     if not run.has(stage):
         ours = {"lora": None} | describe(gguf)
-        earlier = (each for each in run.store.all(stage.kind) if not run.store.damage(each))
-        known += [each for each in earlier if all(each.manifest.inputs.get(name) == ours[name] for name in ours)]
+        earlier = (
+            each for each in run.store.all(stage.kind) if all(each.manifest.inputs.get(n) == ours[n] for n in ours)
+        )
+        known += [each for each in earlier if not run.store.damage(each)]
     return run.obtain(dataclasses.replace(stage, earlier=tuple(each.path / ANSWERS for each in known)))
 
 

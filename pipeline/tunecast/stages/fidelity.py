@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunecast.engine import Run, step
-from tunecast.errors import CheckError
 from tunecast.evaluation import compare
 from tunecast.evaluation.figures import figures
 from tunecast.evaluation.score import Scores
@@ -72,8 +71,9 @@ def check(run: Run, file: File, stage: Verify, baseline: Baseline) -> Checked:
     if baseline.phases and file.role == "model":
         checked.by_phase, carried, result.comparisons = in_file(run, file, baseline.phases, baseline.tuned)
         run.add_checks(carried, file_name(run, file))
+        findings.extend(carried)
         if carried.failures:
-            raise CheckError(f"{file.quant} failed its checks, so nothing was published.\n{carried.failure_text()}")
+            return checked
     result.comparisons = [*result.comparisons, *compare.compare(baseline.trained.measures, checked.scores.measures)]
     # A merge that moves the model on purpose is no loss, so the line is drawn from the model that was merged.
     lost = figures(measured.merged).kl or 0

@@ -56,7 +56,8 @@ def _compare(run: Run, checked: Checked, data: Data, baseline: Baseline) -> Find
         return scored(run, answers, eval_set, [metric]).measures
 
     new = checked.scores.measures if baseline.eval_set.rows else measures(checked.file.content, checked.quant)
-    compared = compare.compare(measures(*older), {metric.name: new.get(metric.name, {})})
+    old = measures(*older)
+    compared = compare.compare(old, {metric.name: new.get(metric.name, {})})
     if not compared or (metric.name == "tool_call" and not any(each.calls for each in eval_set.examples())):
         raise InputError(f"gate.metric {metric.name} needs held-out rows that it can score. Add some to data.eval.")
     [found], sign = compared, 1 if metric.name == compare.LOSS else -1
@@ -66,8 +67,12 @@ def _compare(run: Run, checked: Checked, data: Data, baseline: Baseline) -> Find
         f"a drop of {drop:+.4f} (95% interval {low:+.4f} to {high:+.4f}, "
         f"{found.rows} rows, limit {settings.max_drop:g})"
     )
-    findings.add("gate", stated if drop > settings.max_drop and found.finding else None, stated)
-    if drop > settings.max_drop and not found.finding:
+    # No test can tell a drop on five rows from noise, but one in every row is not let through.
+    sure = found.finding or all(
+        sign * (row.value - old[metric.name][at].value) > 0 for at, row in new[metric.name].items()
+    )
+    findings.add("gate", stated if drop > settings.max_drop and sure else None, stated)
+    if drop > settings.max_drop and not sure:
         findings.warn(
             f"The gate's drop is past its limit but within noise. More verify.samples would settle it: {stated}."
         )

@@ -19,6 +19,7 @@ from tunecast.stages.values import Tuned
 
 ROWS_TO_CHOOSE_BY = 200
 ROWS_TO_TRY = 3
+OUT_OF_TIME = "verify.original_minutes ran out. Raise that, or use --redo original on a faster machine"
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,7 @@ def evaluate_original(run: Run, tuned: Tuned, data: Data | None, reference: Reco
         return Original(eval_set, chosen, absent=absent)
     model = tuned.model.without_adapter().on(original_base(run, tuned))
     answers = evaluate_model(run, model, eval_set, original=True)
-    late = "verify.original_minutes ran out. Raise that, or use --redo original on a faster machine"
-    return Original(eval_set, chosen, model, answers, late if answers.facts.out_of_time else "")
+    return Original(eval_set, chosen, model, answers, OUT_OF_TIME if answers.facts.out_of_time else "")
 
 
 def chosen_metrics(config: Config, suited: list[str]) -> tuple[Metric, ...]:

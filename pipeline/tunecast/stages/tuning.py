@@ -17,7 +17,7 @@ from tunecast.outcome import Answers, Confusion, Figures, Findings, Statement, T
 from tunecast.report import verdict as words
 from tunecast.stages.data import CURVE_ROWS, Data
 from tunecast.stages.evaluate import evaluate_model, scored
-from tunecast.stages.original import Original
+from tunecast.stages.original import OUT_OF_TIME, Original
 from tunecast.stages.phase import Prepared
 from tunecast.stages.phase.effect import Effect, effects
 from tunecast.stages.reference import Recorded, Summary
@@ -72,7 +72,7 @@ def assess_tuning(
     if by_phase and not eval_set.rows and original.model and phases[-1].data.facts.held_out:
         answers = evaluate_model(run, original.model, by_phase[-1].eval_set, original=True)
         verdict.tuning, verdict.comparisons = by_phase[-1].against(run, answers)
-        statement = words.on_tuning(verdict, "", None)
+        statement = words.on_tuning(verdict, OUT_OF_TIME if answers.facts.out_of_time else "", None)
     verdict.phases = [each.result for each in by_phase]
     verdict.verdict = [statement, *map(words.on_phase, verdict.phases)]
 

@@ -51,8 +51,8 @@ def original_base(run: Run, tuned: Tuned) -> Base:
 
 
 def _original_is_better(run: Run, reference: Recorded, other: Made[ReferenceFacts]) -> bool:
-    vocab_size = other.facts.recorded_rows
-    ours, theirs = (figures(Summary.at(each.path).trained[:vocab_size]).loss or 0 for each in (reference.made, other))
+    rows = other.facts.recorded_rows
+    ours, theirs = (figures(Summary.at(each.path).trained[:rows]).loss or 0 for each in (reference.made, other))
     run.warn(
         f"merge.onto best keeps the {'original' if theirs < ours else 'trained'} weights: held-out loss is {ours:.4f} "
         f"on the weights that training saw, and {theirs:.4f} on the original ones."

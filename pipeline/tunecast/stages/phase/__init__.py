@@ -8,12 +8,8 @@ from typing import Annotated
 
 from tunecast.config.phases import Phase
 from tunecast.config.schema import Config
-from tunecast.config.sections import Machine as Machine
-from tunecast.config.sections import Recipe as Recipe
 from tunecast.data.encode import read_examples
-from tunecast.data.packed import Tokens as Tokens
 from tunecast.data.preferences import PreferenceColumns
-from tunecast.engine import Keep as Keep
 from tunecast.engine import Made, Run, Stage, step
 from tunecast.errors import InputError
 from tunecast.evaluation.metrics import NEEDS_NO_ANSWER, Metric
@@ -27,9 +23,7 @@ from tunecast.stages.rounding import refuse_to_erase
 from tunecast.stages.source import NO_ADAPTER, Source
 from tunecast.stages.tokenizer import Tokenizer
 from tunecast.stages.train import TrainFacts, Training, run_job
-from tunecast.stages.train.job import Job as Job
 from tunecast.stages.values import Rehearsal, Tuned
-from tunecast.store import files as files
 from tunecast.store.content import UNKNOWN, Content, KeyedAs
 from tunecast.store.hashing import file_digest
 
@@ -152,12 +146,14 @@ def _under_its_older_key(run: Run, stage: "TrainPhase") -> "TrainPhase":
     reward = stage.objective.reward
     if not (reward and reward.script):
         return stage
-    code_of = {file_digest(reward.script.path): reward.script.digest} | (run.store.read_note(OLDER_REWARDS) or {})
-    for file in (file for file, code in code_of.items() if code == reward.script.digest):
+    code, tied = reward.script.digest, run.store.read_note(OLDER_REWARDS) or {}
+    for file in dict.fromkeys([file_digest(reward.script.path), *(each["file"] for each in tied.values())]):
         objective = dataclasses.replace(stage.objective, reward=Metric(reward.name, Content(file, reward.script.path)))
         older = dataclasses.replace(stage, objective=objective)
-        if run.has(older) or (stage.checkpoints / older.id.partition("/")[2]).exists():
-            run.store.write_note(OLDER_REWARDS, code_of)
+        begun = run.has(older) or (stage.checkpoints / older.id.partition("/")[2]).exists()
+        is_ours = tied[older.id]["code"] == code if older.id in tied else file == file_digest(reward.script.path)
+        if begun and is_ours:
+            run.store.write_note(OLDER_REWARDS, tied | {older.id: {"file": file, "code": code}})
             return older
     return stage
 

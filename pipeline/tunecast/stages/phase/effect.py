@@ -60,8 +60,6 @@ def _effect(run: Run, phase: NumberedPhase, rows: Prepared, before: Tuned, after
     )
     metrics, curve = (aim.reward,) if aim.reward else (), after.curve("reward") or after.curve()
     eval_set, earlier, later = _evaluate_both(run, asked, before.model, after.model)
-    if earlier.facts.out_of_time or later.facts.out_of_time:
-        run.warn(f"Phase {phase.number} was not scored in full, as verify.reference_minutes ran out.")
     result = PhaseResult(phase=phase.number, method=aim.method, tuning="unmeasured", comparisons=[], curve=curve)
     found = Effect(eval_set, metrics, earlier, later, scored(run, later, eval_set, metrics), result)
     if data.facts.held_out:

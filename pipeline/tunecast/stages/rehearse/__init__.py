@@ -21,7 +21,6 @@ from tunecast.model import config_files
 from tunecast.model.base import EXPANDED, safetensors_index, storage, weight_files
 from tunecast.model.families import family
 from tunecast.outcome import Findings
-from tunecast.outcome import StageResult as StageResult
 from tunecast.sources.models import read_settings
 from tunecast.stages.adapter import take_in
 from tunecast.stages.adapter.shapes import CheckAdapterShapes

@@ -15,7 +15,7 @@ from tunecast.evaluation.eval_set import Reads, query_for
 from tunecast.evaluation.evaluate import evaluate
 from tunecast.evaluation.figures import RowScore, check_probabilities, row_score
 from tunecast.evaluation.in_llamacpp import LISTED, ServerBackend
-from tunecast.evaluation.reference import Reference, ReferenceRow
+from tunecast.evaluation.reference import REFERENCE, Reference, ReferenceRow
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp import vocabulary as fields
 from tunecast.llamacpp.header import Damaged, Header
@@ -79,8 +79,8 @@ class Standard:
     @classmethod
     def of(cls, run: Run, file: File, tuned: Tuned, reference: Recorded) -> "Standard":
         return cls(
-            reference=reference.made.part("reference.json"),
-            merged_reference=file.moved.part("reference.json") if file.moved else None,
+            reference=reference.made.part(REFERENCE),
+            merged_reference=file.moved.part(REFERENCE) if file.moved else None,
             tokenizer=tuned.tokenizer,
             samples=reference.samples,
             max_tokens=run.config.verify.max_tokens,

@@ -21,6 +21,8 @@ BEHAVIOUR = {"probabilities", "adapter", "generation", "runs"}
 def failure(run: Run, files: Sequence[tuple[File, Findings]], tuned: Tuned, reference: Recorded) -> CheckError:
     failed = [(file, found) for file, found in files if found.failures]
     lines = [f"{file.quant} failed its checks:\n{found.failure_text()}" for file, found in failed]
+    if [check.name for check in failed[0][1].failures] == ["last phase"]:
+        return CheckError("\n".join([*lines, f"Nothing was published, and the training is kept. {FADED}"]))
     with contextlib.suppress(NotYet):
         stage = _first_change(run, failed[0][0], tuned, reference)
         lines.append(f"The model first changed at the {stage} stage. Nothing was published, and the training is kept.")
