@@ -61,7 +61,7 @@ def wait_for(condition, seconds=300):
 
 
 @contextlib.contextmanager
-def _installed(name):
+def installed(name):
     folder = tools_folder().with_name("test-programs") / name
     with files.lock(folder.parent):
         fresh = not (folder / "installed").exists()
@@ -74,7 +74,7 @@ def _installed(name):
 def libraries(*requirements):
     """A folder to put first on PYTHONPATH. What these need besides is taken from the tests' own environment."""
     version = "{}.{}".format(*min(sys.version_info[:2], OLD_WHEELS_END))
-    with _installed("-".join([*requirements, version])) as (folder, fresh):
+    with installed("-".join([*requirements, version])) as (folder, fresh):
         if fresh:
             options = ["--no-deps", "--python-version", version, "--target", folder]
             subprocess.run([sys.executable, "-m", "pip", "install", "-q", *options, *requirements], check=True)
@@ -84,7 +84,7 @@ def libraries(*requirements):
 def older_python(*requirements):
     """An interpreter with these installed, for libraries that have no wheel for the tests' own."""
     python = conda("python {}.{}.*".format(*OLD_WHEELS_END), "python")
-    with _installed("-".join([*requirements, "whole"])) as (folder, fresh):
+    with installed("-".join([*requirements, "whole"])) as (folder, fresh):
         if fresh:
             subprocess.run([python, "-m", "venv", folder], check=True)
             subprocess.run([folder / "bin" / "pip", "install", "-q", *requirements], check=True)
@@ -98,7 +98,7 @@ def conda(spec, program):
         records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
         await rattler.install(records, folder, execute_link_scripts=False, show_progress=False)
 
-    with _installed(program) as (folder, fresh):
+    with installed(program) as (folder, fresh):
         if fresh:
             asyncio.run(install(folder))
     return folder / "bin" / program

@@ -415,8 +415,9 @@ def test_training_on_the_prompt_labels_every_token_but_the_first(model, tmp_path
 
 
 def test_fp16_scales_the_loss_and_reports_skipped_steps(train, tmp_path, monkeypatch):
-    scaler = torch.amp.GradScaler
-    monkeypatch.setattr(torch.amp, "GradScaler", lambda device: scaler(device, init_scale=2.0**20))
+    train("usual", precision="fp16", max_steps=6)
+    assert files.read_json(tmp_path / "usual" / "training.json")["skipped_steps"] == 0
+    monkeypatch.setattr("tunecast.stages.train.trainer.FIRST_LOSS_SCALE", 2.0**20)
     train("half", precision="fp16", max_steps=30)
     facts = files.read_json(tmp_path / "half" / "training.json")
     assert 0 < facts["skipped_steps"] < 14 and facts["loss"][-1][1] < 0.8 * facts["loss"][0][1]

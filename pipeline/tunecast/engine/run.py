@@ -11,7 +11,7 @@ from tunecast import progress
 from tunecast.config.schema import Config
 from tunecast.engine import reasons
 from tunecast.engine.stage import SPENT, F, Facts, Keep, Made, Stage, version
-from tunecast.engine.worker import Worker
+from tunecast.engine.worker import Worker, run_here
 from tunecast.errors import InputError, StageError, TunecastError
 from tunecast.llamacpp.tools import Tools
 from tunecast.outcome import Findings, StageResult, Verdict
@@ -167,6 +167,12 @@ class Run:
         if findings.failures and marks_step:
             self.note(self.step.model_copy(update={"status": "failed", "reason": findings.failures[0].detail}))
 
+    def forgive(self) -> None:
+        """For a step that goes on after one of its stages failed."""
+        for known in self.result.stages:
+            if known.label == self.step.label:
+                known.status = "ran"
+
     def report(self, verdict: Verdict) -> Result:
         """A verdict, with the stages, checks and warnings that led to it."""
         return self.result.model_copy(update=dict(verdict), deep=True)
@@ -313,7 +319,7 @@ class Run:
                         self._worker = self._worker or Worker(stage.worker, log)
                         facts = self._worker.run(stage, out, log)
                     else:
-                        facts = stage.run(out, log)
+                        facts = run_here(stage, out, log)
                     files.remove(out / SPENT)
                     self.store.note_made(stage.id, facts.model_dump(mode="json"))
                     return facts

@@ -1,6 +1,7 @@
 """Runs heavy stages in a child process, which frees their memory and keeps their noise in a log file."""
 
 import contextlib
+import gc
 import os
 import pickle
 import socket
@@ -66,6 +67,16 @@ class Worker:
             self._stack.close()
 
 
+def run_here(stage: Stage[F], out: Path, log: Path) -> F:
+    """A model is held in reference cycles, so it would stay on the GPU into the next stage."""
+    try:
+        return stage.run(out, log)
+    finally:
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
 def _serve(line: Connection) -> None:
     progress.forward_to(lambda kind, body: line.send((kind, body)))
     while True:
@@ -76,7 +87,7 @@ def _serve(line: Connection) -> None:
                 os.dup2(output.fileno(), stream.fileno())
         reply: tuple[str, Any]
         try:
-            reply = "done", stage.run(out, log)
+            reply = "done", run_here(stage, out, log)
         except Exception as error:  # noqa: BLE001 (the parent reports it, and points to the traceback in the log)
             progress.show(traceback.format_exc(), sys.stderr)
             plain = isinstance(error, TunecastError) or type(error) is OSError

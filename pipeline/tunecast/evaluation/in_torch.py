@@ -6,7 +6,7 @@ import gc
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import transformers
@@ -18,10 +18,11 @@ from tunecast.evaluation.answers import FLOOR, Logprobs, Query
 from tunecast.evaluation.evaluate import OutOfTime
 from tunecast.model import by_layer, hardware, inference, loading
 from tunecast.model.base import Model
+from tunecast.model.families import family
 from tunecast.model.hardware import Device
 
-SCORED_AT_ONCE, GENERATED_AT_ONCE = 2048, 4096
-"""In tokens."""
+SCORED_AT_ONCE, GENERATED_AT_ONCE, STREAMED_AT_ONCE = 2048, 4096, 12_288
+"""In tokens. A GPU that is sent each layer for each pass waits for the disk, so it takes many rows in one."""
 T = TypeVar("T")
 
 
@@ -29,16 +30,30 @@ class NotANumber(StageError):
     """The model gave NaN."""
 
 
-def devices_to_try(model: Model, shape: Any, wanted: str) -> list[Device]:
-    """The fastest first. On a CPU it is float32, so that the reference adds no noise."""
-    best = Device.choose(wanted, model_type=shape.config.model_type)
-    if not best.is_gpu:
-        return [Device()]
-    packed = loading.packable(shape) if model.base.form == "nf4" else 0
-    unpacked = sum(parameter.numel() for parameter in shape.parameters()) - packed
-    on_gpu = [best, Device(best.type, "fp32")] if best.precision == "fp16" else [best]
-    roomy = [each for each in on_gpu if (packed * 0.57 + unpacked * each.dtype.itemsize) * 1.15 < each.free_memory()]
-    return [*roomy, Device()]
+class Placement(NamedTuple):
+    device: Device
+    by_layer: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.device}, one layer at a time" if self.by_layer else str(self.device)
+
+
+def placements(model: Model, shape: Any, wanted: str) -> list[Placement]:
+    """Those that may fit, the best first. float32 adds no noise, and bf16 alone adds nearly all that `same` allows."""
+    parameters, may_stream = sum(each.numel() for each in shape.parameters()), not model.base.takes_images
+    on_cpu = Placement(Device(), may_stream and parameters * 5 > Device().free_memory())
+    if not (best := Device.choose(wanted, model_type=shape.config.model_type)).is_gpu:
+        return [on_cpu]
+    packed, free = loading.packable(shape) if model.base.form == "nf4" else 0, best.free_memory()
+    narrow = [] if family(shape.config.model_type).overflows_fp16 else ["fp16"]
+    whole = [Device(best.type, each) for each in dict.fromkeys(["fp32", *narrow, best.precision])]
+    found = [
+        Placement(each) for each in whole if (packed * 0.57 + (parameters - packed) * each.dtype.itemsize) * 1.15 < free
+    ]
+    layers = [sum(each.numel() for each in layer.parameters()) for layer in by_layer.layers_of(shape)]
+    if may_stream and layers and (parameters - sum(layers) + max(layers)) * 4 * 1.15 < free:
+        found.append(Placement(Device(best.type), by_layer=True))
+    return [*found, on_cpu]
 
 
 class TorchBackend:
@@ -56,9 +71,7 @@ class TorchBackend:
         hardware.reuse_freed_memory()
         self.stops, self._decode, self._model, self._minutes = set(stops), decode, model, minutes
         shape = loading.skeleton(model.base.weights.path, model.base.trust_remote_code, whole=model.base.takes_images)
-        self._devices = devices_to_try(model, shape, device)
-        parameters = sum(parameter.numel() for parameter in shape.parameters())
-        self._too_large = not model.base.takes_images and parameters * 5 > Device().free_memory()
+        self._placements, self._has_gpu = placements(model, shape, device), Device.choose(device).is_gpu
         self._loaded: Any = None
         self._adapted: Any = None
         self._adapter_on = True
@@ -66,12 +79,16 @@ class TorchBackend:
 
     @property
     def device(self) -> Device:
-        return self._devices[0]
+        return self._placements[0].device
 
     @property
     def slow(self) -> bool:
         """Whether it is read from disk, one layer at a time, for each pass."""
-        return self._too_large and not self.device.is_gpu
+        return self._placements[0].by_layer
+
+    @property
+    def scored_at_once(self) -> int:
+        return STREAMED_AT_ONCE if self.slow and self.device.is_gpu else SCORED_AT_ONCE
 
     def decode(self, ids: list[int]) -> str:
         return self._decode(ids)
@@ -92,7 +109,7 @@ class TorchBackend:
         def work(part: slice, model: Any) -> list[T]:
             return [take(*each) for each in enumerate(inference.log_probabilities(model, rows[part]), part.start)]
 
-        return self._in_batches("scoring", [len(row.ids) for row in rows], SCORED_AT_ONCE, work)
+        return self._in_batches("scoring", [len(row.ids) for row in rows], self.scored_at_once, work)
 
     def generate(self, prompts: Sequence[list[int]], limits: Sequence[int]) -> Iterator[list[int]]:
         def work(part: slice, model: Any) -> list[list[int]]:
@@ -117,19 +134,21 @@ class TorchBackend:
                 with self._adapted.disable_adapter() if off else contextlib.nullcontext():
                     return work(model)
             except (torch.OutOfMemoryError, NotANumber) as error:
-                if len(self._devices) == 1:
+                if len(self._placements) == 1:
                     raise
                 cause = "gives NaN" if isinstance(error, NotANumber) else "runs out of memory"
-                progress.say(f"  The model {cause} on {self._devices.pop(0)}. Trying {self.device}.")
+                progress.say(f"  The model {cause} on {self._placements.pop(0)}. Trying {self._placements[0]}.")
             model = self._loaded = self._adapted = None
             gc.collect()
             torch.cuda.empty_cache()
 
     def _load(self) -> Any:
         base, adapter = self._model.base, self._model.adapter
+        if self._has_gpu and not self.device.is_gpu:
+            progress.say("  The model does not run on the GPU, so it is scored on the CPU, which is far slower.")
         if self.slow:
             progress.say("  The model is larger than free memory, so it is read one layer at a time.")
-            model = loading.load_by_layer(base, self._model.vocab_size)
+            model = loading.load_by_layer(base, self._model.vocab_size, self.device.type)
         else:
             model = loading.load(base, self._model.vocab_size, self.device).eval()
         inference.use_onednn(model, self.device)

@@ -86,6 +86,10 @@ class Build:
         if is_built():
             return
         progress.say(f"Building llama.cpp for this machine, once, in the background. Log: {self._log}")
+        if _with_cuda():
+            progress.say("  It includes CUDA's kernels, which take many times longer to compile than the rest.")
+        elif toolchain.has_nvidia():
+            progress.say("  There is no nvcc, so it will run on the CPU alone. The CUDA toolkit has it.")
         jobs = max(1, min(psutil.cpu_count() or 1, memory.available() // 2**31))
         options = [*OPTIONS, *(["-DGGML_CUDA=ON"] if _with_cuda() else []), "-S", toolchain.source_folder()]
         command = ["sh", "-c", _SCRIPT, "sh", self._folder / "build", jobs, " ".join(toolchain.PROGRAMS), *options]

@@ -68,15 +68,15 @@ class Runtime:
         return self.folder / name
 
     def uses_gpu(self) -> bool:
-        """A machine with a GPU can hold a build that lacks it, so the program is asked once it is installed."""
+        """Once installed, the program is asked: a build may lack the machine's GPU, and the "cpu" one has Vulkan."""
         server = self.folder / "llama-server"
-        return (has_nvidia() or platform.system() == "Darwin") and (not server.is_file() or _lists_a_gpu(server))
+        return _lists_a_gpu(server) if server.is_file() else has_nvidia() or platform.system() == "Darwin"
 
 
 @functools.cache
 def _lists_a_gpu(server: Path) -> bool:
     listed = subprocess.run([server, "--list-devices"], capture_output=True, text=True).stdout
-    return bool(re.search(r"^\s*(CUDA|MTL|Metal)\d*:", listed, re.MULTILINE))
+    return bool(re.search(r"^\s*(CUDA|MTL|Metal|Vulkan|ROCm|SYCL)\d*:", listed, re.MULTILINE))
 
 
 def source_folder() -> Path:

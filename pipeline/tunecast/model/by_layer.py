@@ -1,4 +1,4 @@
-"""A float32 model on the CPU whose decoder layers are read from disk for each pass, and dropped after it."""
+"""A float32 model whose decoder layers are read from disk for each pass, and dropped after it."""
 
 import copy
 import functools
@@ -88,20 +88,23 @@ def give_values(
     return names
 
 
-def fill(model: Any, checkpoint: Checkpoint, as_seen: AsSeen, tables: list[Any]) -> None:
+def fill(model: Any, checkpoint: Checkpoint, as_seen: AsSeen, tables: list[Any], device: str) -> None:
     """Give a skeleton its values. Of the embeddings in `tables`, each pass reads only the rows that it looks up."""
     parameters = Parameters(model, checkpoint)
     held = [each for layer in layers_of(model) for each in layer.parameters()] + [table.weight for table in tables]
-    names = give_values(model, parameters, as_seen, held, lambda weight: weight)
+    names = give_values(model, parameters, as_seen, held, lambda weight: weight.to(device))
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device)
 
     def read(own: list[Any], *_: Any) -> None:
         for parameter in own:
-            parameter.data = as_seen(names[parameter], parameters.read(names[parameter]))
+            parameter.data = as_seen(names[parameter], parameters.read(names[parameter])).to(device)
 
     def drop(own: list[Any], *_: Any) -> None:
         for parameter in own:
-            parameter.data = _nothing(parameter)
+            parameter.data = _nothing(parameter, device)
 
+    drop(list(names))
     for layer in layers_of(model):
         layer.register_forward_pre_hook(functools.partial(read, list(layer.parameters())))
         layer.register_forward_hook(functools.partial(drop, list(layer.parameters())))
@@ -109,8 +112,8 @@ def fill(model: Any, checkpoint: Checkpoint, as_seen: AsSeen, tables: list[Any])
         _look_up_on_disk(table, checkpoint, parameters.sources[names[table.weight]][0][0])
 
 
-def _nothing(like: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(()).expand(like.shape)
+def _nothing(like: torch.Tensor, device: str = "cpu") -> torch.Tensor:
+    return torch.zeros((), device=device).expand(like.shape)
 
 
 def _look_up_on_disk(table: Any, checkpoint: Checkpoint, stored: str) -> None:
@@ -119,7 +122,7 @@ def _look_up_on_disk(table: Any, checkpoint: Checkpoint, stored: str) -> None:
     def narrow(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         wanted, places = inputs[0].unique(return_inverse=True)
         found = [checkpoint.read(stored, slice(at, at + 1)) if at < rows else mean() for at in wanted.tolist()]
-        table.weight.data = torch.cat(found).float()
+        table.weight.data = torch.cat(found).to(places.device, torch.float32)
         return places
 
     table.padding_idx = None

@@ -18,7 +18,6 @@ from transformers.pytorch_utils import Conv1D
 from tunecast.errors import InputError
 from tunecast.model import adapter_names, by_layer, families, nf4, vision_inputs
 from tunecast.model.base import EXPANDED, Base, Layout, canonical
-from tunecast.model.families import family
 from tunecast.model.hardware import Device
 from tunecast.model.weights import Checkpoint, with_rows
 
@@ -163,11 +162,8 @@ def load(base: Base, vocab_size: int, device: Device, packed: bool | None = None
     # Loaded as stored, because rounding to NF4 from another 16-bit type would give other values than the merge's.
     options = {"dtype": "auto", "weights_only": True, "output_loading_info": True, **_attention(config)}
     options["device_map"] = {"": device.placement}
-    known = family(config.model_type)
-    if not device.is_gpu or (known.packs and not known.mixer):
-        # transformers would fetch kernels from the Hub, and undo our fused layers at each `train()`.
-        # They are left on where a GPU may have a recurrence to run, which is slow without them.
-        options["use_kernels"] = False
+    # transformers would fetch unpinned kernels from the Hub, fail without it, and undo our fused layers with them.
+    options["use_kernels"] = False
     if checkpoint.storage == "bitsandbytes":
         config.quantization_config["llm_int8_skip_modules"] = _kept_in_16_bits(shape, checkpoint)
         options["config"] = config
@@ -234,10 +230,12 @@ def _as_seen(model: Any, base: Base, vocab_size: int) -> by_layer.AsSeen:
     return as_seen
 
 
-def load_by_layer(base: Base, vocab_size: int) -> Any:
-    """A float32 model on the CPU whose decoder layers are read from disk for each pass, and dropped after it."""
+def load_by_layer(base: Base, vocab_size: int, device: str = "cpu") -> Any:
+    """A float32 model whose decoder layers are read from disk for each pass, and dropped after it."""
     model = skeleton(base.weights.path, base.trust_remote_code, buffers=True)
-    by_layer.fill(model, Checkpoint.of_model(base.weights.path), _as_seen(model, base, vocab_size), token_tables(model))
+    by_layer.fill(
+        model, Checkpoint.of_model(base.weights.path), _as_seen(model, base, vocab_size), token_tables(model), device
+    )
     _resize(model, vocab_size, [])
     return model
 

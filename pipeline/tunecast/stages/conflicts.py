@@ -7,7 +7,7 @@ from tunecast.config.quants import AUTO, QUANTS
 from tunecast.engine import Run, step
 from tunecast.errors import InputError
 from tunecast.sources import tables
-from tunecast.stages import gate
+from tunecast.stages import gate, resources
 from tunecast.stages.lora.factors import NOT_PLAIN
 from tunecast.stages.original import named_metrics
 from tunecast.stages.phase.objective import reward_of
@@ -49,3 +49,5 @@ def refuse_conflicts(run: Run) -> None:
         if metric and metric.script:
             metric.load()
     gate.check_settings(config)
+    if unused := resources.unused_gpu(config):
+        run.tell(unused)

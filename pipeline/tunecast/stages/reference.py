@@ -186,7 +186,7 @@ class RecordReference(Stage[ReferenceFacts]):
     """Also answers the general prompts into `answers.jsonl`, which spares loading the model again for them."""
 
     def run(self, out: Path, log: Path) -> ReferenceFacts:
-        from tunecast.evaluation.in_torch import SCORED_AT_ONCE, TorchBackend
+        from tunecast.evaluation.in_torch import TorchBackend
         from tunecast.model import inference
 
         chat, deadline = Chat.load(self.tokenizer.path), time.monotonic() + 60 * self.minutes
@@ -201,7 +201,7 @@ class RecordReference(Stage[ReferenceFacts]):
         summary = Summary.at(self.shorter.path.parent) if self.shorter else Summary()
         remaining, more = _with_answers(backend, examples[len(rows) :]), general.queries(chat) if self.general else []
         lengths = [len(each.prompt_ids) + min(len(each.answer_ids), self.max_tokens) for each in remaining]
-        for part in inference.batches(lengths, SCORED_AT_ONCE):
+        for part in inference.batches(lengths, backend.scored_at_once):
             progress.update("reference", len(rows), len(examples))
             if others := self._record(backend, remaining[part], beside[len(rows) :], more, rows, summary):
                 write_answers(out / ANSWERS, others)

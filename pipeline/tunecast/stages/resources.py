@@ -1,8 +1,10 @@
 """Estimates disk and memory before training, so that they do not run out after it."""
 
+import functools
 import importlib.util
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -63,7 +65,7 @@ def memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None) -> tuple[fl
         need = whole + (need - whole) / (settings.processes * settings.nodes)
     if gpus:
         return need, max(gpus), "GPU memory", "Use train.base=nf4, a smaller model, or train.fsdp over several GPUs."
-    fix = "No GPU is in use. Connect one, or choose a smaller model."
+    fix = unused_gpu(config) or "No GPU is in use. Connect one, or choose a smaller model."
     return need * settings.processes, total_memory(), "memory", fix
 
 
@@ -76,15 +78,24 @@ def check_memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None = None
         )
 
 
+@functools.cache
 def gpu_memory() -> list[int]:
+    """Of each card that torch can use. It is asked in a process of its own, since planning does not import it."""
     if not toolchain.has_nvidia():
         return []
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    return [
-        int(line) * 2**20
-        for line in subprocess.run(query, capture_output=True, text=True).stdout.split()
-        if line.isdigit()
-    ]
+    code = "from torch import cuda; cuda.init(); "
+    code += "print(*(cuda.get_device_properties(at).total_memory for at in range(cuda.device_count())))"
+    said = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True).stdout
+    return [int(word) for word in said.split() if word.isdigit()]
+
+
+def unused_gpu(config: Config) -> str | None:
+    if config.train.device == "auto" and toolchain.has_nvidia() and not gpu_memory():
+        return (
+            "This machine has an NVIDIA GPU, but torch cannot use it, so the CPU is used, which is far slower. "
+            "Install a CUDA build of torch, or a newer driver."
+        )
+    return None
 
 
 def check_trackers(config: Config) -> None:

@@ -10,8 +10,8 @@ from typing import Annotated
 
 from tunecast.config.quants import QUANTS
 from tunecast.config.schema import Config
-from tunecast.engine import Facts, Keep, Made, Run, Stage, step
-from tunecast.errors import CheckError
+from tunecast.engine import Facts, Keep, Run, Stage, step
+from tunecast.errors import CheckError, StageError
 from tunecast.evaluation.compare import p_value
 from tunecast.evaluation.figures import RowScore, figures
 from tunecast.evaluation.reference import REFERENCE
@@ -32,6 +32,10 @@ CHANCE_OF_A_FLUKE = 0.16
 """That of a gain of one standard error."""
 NOTHING_TO_GAIN = 0.002
 """A file this near to the model already counts as the same."""
+
+
+class FitOutOfMemory(StageError):
+    """It says nothing of the file, so it is not stored. What the fit had done is kept for the next try."""
 
 
 class FitFacts(Facts):
@@ -82,7 +86,14 @@ def fitted(run: Run, file: File, tuned: Tuned, data: Data | None) -> File:
         device,
         run.store.scratch,
     )
-    made: Made[FitFacts] = run.obtain(stage)
+    try:
+        made = run.obtain(stage)
+    except FitOutOfMemory:
+        run.forgive()
+        if run.config.export.fit == "auto":
+            return left("the GPU ran out of memory. export.fit=true would go on with it on the CPU")
+        run.tell(f"Fitting {file.quant} ran out of GPU memory, so it goes on with the CPU, which is far slower.")
+        made = run.obtain(dataclasses.replace(stage, device="cpu"))
     if made.facts.problem:
         return left(made.facts.problem)
     found = file.then("fit", run.obtain(Apply(file.content, made.part(PATCH))), file.quant)
@@ -139,12 +150,13 @@ class Fit(Stage[FitFacts]):
         device, facts = hardware.Device.choose(self.device), FitFacts()
         try:
             student = Student(self.merged.path, self.f16.path, self.trust_remote_code, device.type)
-            Fitting(
-                student, Draft(work / MODEL, self.plain.path), self.teacher.path, work, device, f"fitting {self.quant}"
-            ).run()
+            draft = Draft(work / MODEL, self.plain.path)
+            Fitting(student, draft, self.teacher.path, work, device, f"fitting {self.quant}").run()
             patch.write(self.plain.path, work / MODEL, out / PATCH)
         except (Unfittable, torch.linalg.LinAlgError) as error:
             facts.problem = str(error).rstrip(".")
+        except torch.OutOfMemoryError as error:
+            raise FitOutOfMemory(f"the fit ran out of memory on {device.type}") from error
         files.remove(work)
         return facts
 

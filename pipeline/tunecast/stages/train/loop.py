@@ -147,7 +147,9 @@ def _needs_checkpointing(model: Any, tokens: int, device: Device) -> bool:
     config = model.config.get_text_config()
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     values = tokens * config.num_hidden_layers * (12 * config.hidden_size + 4 * inner)
-    return bool(values * device.dtype.itemsize > 0.6 * device.free_memory())
+    # The count is high for fused layers, and one process on a GPU recovers if it is too low.
+    share = 0.85 if device.is_gpu and not torch.distributed.is_initialized() else 0.6
+    return bool(values * device.dtype.itemsize > share * device.free_memory())
 
 
 @contextlib.contextmanager

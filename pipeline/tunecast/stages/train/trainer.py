@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 else:
     Upstream = object
 
+FIRST_LOSS_SCALE, STEPS_TO_DOUBLE = 2.0**9, 200
+"""torch starts at 65,536 and skips a step for each halving, which can be all the steps of a short training."""
+
 
 class StepMixin(Upstream):
     """One of its steps is a whole effective batch, which it takes in as many micro-batches as memory needs.
@@ -41,9 +44,10 @@ class StepMixin(Upstream):
         self.inner, self.share = self.model.get_base_model(), not _has_dropout(self.model)
         # Ours is the model's own forward, so that DDP's wrapper and autocast see it.
         self.inner.forward = self.forward
-        if self.args.fp16 and self.args.use_cpu:
+        if self.args.fp16:
             # accelerate scales the loss only on accelerators, and unscaled fp16 gradients underflow on a CPU too.
-            self.accelerator.native_amp, self.accelerator.scaler = True, torch.amp.GradScaler("cpu")
+            scaler = torch.amp.GradScaler(self.args.device.type, FIRST_LOSS_SCALE, growth_interval=STEPS_TO_DOUBLE)
+            self.accelerator.native_amp, self.accelerator.scaler = True, scaler
 
     def prepare(self) -> None:
         """Called with the model as the job found it, before any checkpoint is loaded."""
