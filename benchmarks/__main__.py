@@ -3,7 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import export, fitting, large, phases, small, training
+from benchmarks import card, export, fitting, large, phases, small, training
 
 BENCHMARKS = {
     "train": training.short_rows,
@@ -11,6 +11,8 @@ BENCHMARKS = {
     "train-granite": training.granite,
     "train-gpt2": training.gpt2,
     "train-hybrid": training.hybrid,
+    "card": card.steps,
+    "card-8b": card.job,
     "dpo": phases.dpo,
     "grpo": phases.grpo,
     "fit": fitting.labels,

@@ -1,4 +1,4 @@
-"""A trainer callback that prints the mean time of the steps after the first, and a GPU's peak memory."""
+"""Trainer callbacks that print what a step takes."""
 
 import json
 import time
@@ -24,7 +24,28 @@ def products():
     return Products()
 
 
+def counts():
+    """A callback that prints the last step's operations on the stand-in card, its TFLOP, and its peak memory."""
+    import transformers
+    from kit.card.attach import number
+    from kit.card.count import Count
+
+    class Counts(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == state.max_steps - 1:
+                number("peak").value, self.count = 0, Count().__enter__()
+
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == state.max_steps:
+                self.count.__exit__(None, None, None)
+                found = [self.count.operations.total(), self.count.flops / 1e12, number("peak").value / 1e9]
+                print(self.count.operations.most_common(), "\nCLOCK", json.dumps(found), flush=True)
+
+    return Counts()
+
+
 def clock():
+    """A callback that prints the mean time of the steps after the first, and a GPU's peak memory."""
     import torch
     import transformers
 

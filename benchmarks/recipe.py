@@ -10,14 +10,14 @@ VARIANTS = {
 }
 
 
-def train(model, rows_file, batch, steps, variant):
+def train(model, rows_file, batch, steps, variant, timer="clock", checkpointing=""):
     import datasets
     import peft
     import torch
     import transformers
     import trl
 
-    from benchmarks.clock import clock
+    from benchmarks import clock
     from tunecast.model import hardware
 
     chosen = hardware.Device.choose()
@@ -26,21 +26,25 @@ def train(model, rows_file, batch, steps, variant):
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
     base = transformers.AutoModelForCausalLM.from_pretrained(
-        model, quantization_config=packing, dtype=dtype, device_map=device
+        model, quantization_config=packing, dtype=dtype, device_map=device, use_kernels=False
     )
     settings = trl.SFTConfig(
         str(Path(rows_file).with_name("recipe")), per_device_train_batch_size=int(batch), max_steps=int(steps),
         bf16=precision == "bf16", fp16=precision == "fp16", use_cpu=not torch.cuda.is_available(),
-        gradient_checkpointing=False, pad_to_multiple_of=None, max_length=None, save_strategy="no",
+        gradient_checkpointing=bool(checkpointing), pad_to_multiple_of=None, max_length=None, save_strategy="no",
         dataset_kwargs={"skip_prepare_dataset": True}, **VARIANTS[variant],
     )  # fmt: skip
-    trl.SFTTrainer(
+    trainer = trl.SFTTrainer(
         base,
         settings,
         train_dataset=datasets.Dataset.from_list(json.loads(Path(rows_file).read_text())),
         peft_config=peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
-        callbacks=[clock()],
-    ).train()
+        callbacks=[getattr(clock, timer)()],
+    )
+    for parameter in trainer.model.parameters() if precision == "fp16" else ():
+        # TRL casts the adapter to bf16, which fp16's loss scaling cannot take.
+        parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+    trainer.train()
 
 
 def make_adapter(model, out):

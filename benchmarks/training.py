@@ -8,8 +8,7 @@ import tempfile
 from pathlib import Path
 
 import tunecast
-from benchmarks import inputs, recipe
-from benchmarks.clock import clock, products
+from benchmarks import clock, inputs, recipe
 from benchmarks.measure import measure, python
 from tunecast import processes
 from tunecast.config.sections import Machine, Recipe
@@ -31,10 +30,12 @@ def ours(model, rows_file, batch, steps, timer="clock"):
             append(row["input_ids"], [label >= 0 for label in row["labels"]])
     settings, base = Recipe(batch_size=int(batch), max_steps=int(steps)), Base(Content("", Path(model)), "nf4")
     rows = json.loads((Path(model) / "config.json").read_text())["vocab_size"]
+    # A time taken on the stand-in card says nothing, so it must not choose the path.
+    machine = Machine(fast=True if timer == "counts" else "auto")
     job = Job(
-        "bench", Model(base, rows), folder / "samples", [], {}, [], Path(model), settings, Machine(), folder / "saved"
+        "bench", Model(base, rows), folder / "samples", [], {}, [], Path(model), settings, machine, folder / "saved"
     )
-    train(job, folder / "out", (clock() if timer == "clock" else products(),))
+    train(job, folder / "out", (getattr(clock, timer)(),))
 
 
 def _samples(folder, count, model=None):

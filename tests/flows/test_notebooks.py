@@ -1,11 +1,13 @@
 """The notebooks run headless, in a real kernel with its event loop, and on a stand-in for Colab and Drive."""
 
+import subprocess
 import threading
 
 import nbformat
 import pytest
-from kit import colab, ggufs, programs, tiny
+from kit import card, colab, ggufs, programs, tiny
 from kit import hub as hubs
+from kit.card import driver
 from nbclient import NotebookClient
 
 from tunecast.llamacpp import vocabulary as fields
@@ -77,6 +79,21 @@ def test_a_notebook_that_loses_its_runtime_in_training_and_in_export_trains_once
     trash = files.listing(runtime.drive / ".Trash").values()
     adapter = result.parent / "adapter" / "adapter_model.safetensors"
     assert len(trash) > 100 and sum(each.stat().st_size for each in trash) < adapter.stat().st_size / 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["quickstart", "large"])
+def test_a_notebook_finishes_on_a_t4_whose_driver_only_ld_library_path_leads_to(runtime, tools, tmp_path, name):
+    runtime.env |= card.environment("t4") | driver.environment(tmp_path / "machine")
+    given = {"DATA": tiny.write_table(runtime.home / "rows.csv").name, "PROMPT": "{text}", "RESPONSE": "{label}"}
+    # A model of over 0.5B gets the faster quantizer, whose library is found through the same variable.
+    edit = f'"name": "{name}",', f'"name": "{name}", "llamacpp": {{"quantizer": "vectorized"}},'
+    runtime.start(name, [edit], MODEL="org/tiny", **given if name == "large" else {})
+    shown = runtime.finish()
+    assert "The export is sound" in shown and "cuda, fp16" in shown and "the CPU" not in shown
+    assert (runtime.home / "outputs" / name / f"{name}-Q4_K_M.gguf").exists()
+    [quantizer] = (tmp_path / "machine").glob("tools/llama.cpp-*/bin/llama-quantize")
+    assert b"libcuda.so.1" in subprocess.run([quantizer], capture_output=True).stderr
 
 
 @pytest.mark.promise

@@ -34,7 +34,7 @@ def notebook(name, **parameters):
 
 class Colab:
     def __init__(self, folder, holder, env):
-        self.folder, self._holder, self._env = folder, holder, env
+        self.folder, self._holder, self.env = folder, holder, env
         self.drive = Path(f"/proc/{holder}/root{folder}/drive")
         """As the test sees it."""
         self.home, self.local = self.drive / "tunecast", folder / "local"
@@ -50,9 +50,10 @@ class Colab:
         book.cells.insert(0, nbformat.v4.new_code_cell(GOOGLE_COLAB.format(uploaded=str(self.local / "uploaded"))))
         nbformat.write(book, self.local / "book.ipynb")
         self._mark = uuid.uuid4().hex
-        env = {key: value for key, value in os.environ.items() if key != "TUNECAST_STORE"} | self._env
+        env = {key: value for key, value in os.environ.items() if key != "TUNECAST_STORE"}
         env |= {"XDG_CACHE_HOME": self.local, "HF_HOME": self.local / "hf", "TMPDIR": self.local / "tmp"}
         env |= {"TUNECAST_TOOLS": tools_folder(), "TEST_MARK": self._mark, "STAND_IN_DRIVE": self.folder / "drive"}
+        env |= self.env
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(programs.ROOT / "tests"), env.get("PYTHONPATH")]))
         enter = ["nsenter", "-U", "-m", "--preserve-credentials", "-t", str(self._holder)]
         program = ["env", f"LD_PRELOAD={self.folder / 'drive.so'}", sys.executable, "-m", __name__, self.local]

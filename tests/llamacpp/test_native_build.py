@@ -67,7 +67,7 @@ def test_with_no_compiler_or_a_failed_build_it_says_so_and_carries_on(source, mo
 
 
 def test_a_platform_with_no_prebuilt_runtime_gets_a_native_one(source, monkeypatch):
-    def none(folder):
+    def none(folder, cuda):
         raise toolchain.NoPrebuilt("There is none.")
 
     monkeypatch.setattr(toolchain, "_create_runtime", none)

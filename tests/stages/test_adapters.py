@@ -16,6 +16,7 @@ from tunecast.model.base import Base, Model
 from tunecast.model.hardware import Device
 from tunecast.stages.adapter import ImportAdapter
 from tunecast.stages.merge import merging
+from tunecast.stages.resources import Gpu
 from tunecast.store.artifacts import Store
 from tunecast.store.content import Content
 
@@ -310,6 +311,6 @@ def test_a_model_larger_than_memory_is_checked_within_its_time_budget(job, monke
 
     assert rows() == result.files[0].rows
     with monkeypatch.context() as patch:
-        patch.setattr("tunecast.stages.resources.gpu_memory", lambda: [2**34])
+        patch.setattr("tunecast.stages.resources.nvidia_gpus", lambda: [Gpu(2**34)])
         assert (longer := rows()) > result.files[0].rows
     assert rows() == longer

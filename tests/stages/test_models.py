@@ -89,19 +89,31 @@ def test_too_little_disk_is_found_before_training(job, executed, monkeypatch):
     assert executed == []
 
 
-def test_too_little_memory_is_found_from_the_models_size(job):
+def test_too_little_memory_is_found_from_the_models_size(job, monkeypatch):
+    def check(sizes, gb, *overrides, model_type="llama", has_bf16=True):
+        gpus = [resources.Gpu(each * 2**30, has_bf16) for each in gb]
+        resources.check_memory(load_config(job, overrides), sizes, model_type, gpus)
+
+    monkeypatch.setattr(resources, "total_memory", lambda: 24e9)
     eight_billion = Sizes(parameters=8_030_000_000, unrounded=1_050_000_000, largest=0)
-    resources.check_memory(load_config(job), eight_billion, gpus=[15 * 2**30])
+    check(eight_billion, [15])
     with pytest.raises(tunecast.InputError, match="GPU memory.*train.base=nf4"):
-        resources.check_memory(load_config(job, ["train.base=16bit"]), eight_billion, gpus=[14 * 2**30])
+        check(eight_billion, [14], "train.base=16bit")
     seventy = Sizes(parameters=70_600_000_000, unrounded=2_100_000_000, largest=1_050_000_000)
-    resources.check_memory(load_config(job, ["train.fsdp=true", "train.processes=4"]), seventy, gpus=[24 * 2**30] * 4)
+    check(seventy, [24] * 4, "train.fsdp=true", "train.processes=4")
     with pytest.raises(tunecast.InputError, match="GPU memory"):
-        resources.check_memory(
-            load_config(job, ["train.fsdp=true", "train.processes=8"]), seventy, gpus=[8 * 2**30] * 8
-        )
+        check(seventy, [8] * 8, "train.fsdp=true", "train.processes=8")
     with pytest.raises(tunecast.InputError, match="No GPU is in use"):
-        resources.check_memory(load_config(job), Sizes(parameters=10**13, unrounded=0, largest=0), gpus=[])
+        check(Sizes(parameters=10**13, unrounded=0, largest=0), [])
+
+    check(eight_billion, [7], model_type="gemma3")
+    check(eight_billion, [7], has_bf16=False)
+    with pytest.raises(tunecast.InputError, match="need 8.2 GB"):
+        check(eight_billion, [7], model_type="gemma3", has_bf16=False)
+    monkeypatch.setattr(resources, "total_memory", lambda: 64e9)
+    check(eight_billion, [4])
+    with pytest.raises(tunecast.InputError, match="GPU memory"):
+        check(eight_billion, [4], "train.device=cuda")
 
 
 @pytest.mark.full

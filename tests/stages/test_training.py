@@ -24,8 +24,9 @@ from tunecast.model import attention, loading, lora, nf4, packing
 from tunecast.model.base import Base, Model
 from tunecast.model.families import FAMILIES
 from tunecast.model.hardware import Device
-from tunecast.stages.train import cpu_contention, fused, loop, loss
+from tunecast.stages.train import cpu_contention, first_step, fused, loop, loss
 from tunecast.stages.train.job import Job
+from tunecast.stages.train.passes import CodePath, Passes
 from tunecast.stages.train.watcher import Watcher
 from tunecast.store import files
 from tunecast.store.content import Content
@@ -65,15 +66,19 @@ def hugging_face_loss(model, batch):
     return total
 
 
-def assert_fast_equals_plain(model, batch, tolerance=1e-4):
-    inner, plain = model.get_base_model(), gradients(model, lambda: hugging_face_loss(model, batch))
-    found = [gradients(model, lambda: loss.padded_loss(inner, batch))]
-    fused.fuse(model)
-    for checkpointing in (False, True):
+def packed_loss(model, batch, **options):
+    return loss.token_losses(model, batch, share=True, **options).sum()
+
+
+def assert_fast_equals_plain(model, batch, tolerance=1e-4, fast=CodePath.FAST):
+    plain, found = gradients(model, lambda: hugging_face_loss(model, batch)), []
+    passes = Passes(model, CodePath.PLAIN)
+    for path, checkpointing in ((CodePath.PLAIN, False), (fast, False), (fast, True)):
+        passes.take(path)
         if checkpointing:
-            inner.gradient_checkpointing_enable({"use_reentrant": False})
-        with packing.attention_by_row(inner):
-            found.append(gradients(model, lambda: loss.packed_loss(inner, batch, share=True)))
+            passes.model.gradient_checkpointing_enable({"use_reentrant": False})
+        with passes.open():
+            found.append(gradients(model, lambda: passes.token_losses(batch).sum()))
     for value, grads in found:
         assert value.item() == pytest.approx(plain[0].item(), rel=tolerance)
         assert (
@@ -97,7 +102,7 @@ def test_any_other_family_gets_the_chunked_head_and_little_padding(family):
     assert_fast_equals_plain(model, batch)
     inner.get_output_embeddings().register_forward_hook(lambda *_: heads.append(1))
     inner.get_input_embeddings().register_forward_pre_hook(lambda _, given: bodies.append(given[0].shape))
-    loss.packed_loss(inner, batch, share=True)
+    packed_loss(inner, batch)
     assert not packing.supports(inner) and heads == [] and bodies == [(2, 59), (2, 11)]
 
 
@@ -110,10 +115,10 @@ def test_a_model_that_reshapes_its_logits_is_scored_by_its_own_forward():
             given.logits = given.logits + torch.arange(512) / 100
             return given
 
-    plain, batch = loss.padded_loss(model, rows((9, 12))), rows((9, 12))
+    plain, batch = loss.plain_token_losses(model, rows((9, 12))).sum(), rows((9, 12))
     model.__class__ = Shifted
     model.config.model_type = "shifted"
-    assert loss.packed_loss(model, batch, share=True) == loss.padded_loss(model, batch) != plain
+    assert packed_loss(model, batch) == loss.plain_token_losses(model, batch).sum() != plain
 
 
 @pytest.mark.parametrize(
@@ -127,6 +132,11 @@ def test_a_model_that_reshapes_its_logits_is_scored_by_its_own_forward():
 )
 def test_the_fast_path_is_exact_for_each_kind_of_adapter(recipe):
     assert_fast_equals_plain(adapted(tiny.build(), **recipe), rows((20, 21, 300), opening=0))
+
+
+def test_a_long_batch_goes_through_a_layer_in_parts_with_the_same_result(monkeypatch):
+    monkeypatch.setattr(fused, "TOKENS_AT_ONCE", 100)
+    assert_fast_equals_plain(adapted(tiny.build()), rows())
 
 
 def test_packed_nf4_layers_are_fused_with_bitsandbytes_own_loss_and_gradients(model):
@@ -146,11 +156,11 @@ def test_in_bf16_the_fast_path_is_as_near_to_float32_as_the_plain_path(model, le
         )
         inner, batch = tuned.get_base_model(), rows(lengths)
         if fast:
-            fused.fuse(tuned)
+            fused.FusedLayers(tuned).install()
 
         @torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16)
         def compute():
-            return loss.packed_loss(inner, batch, share=True) if fast else hugging_face_loss(tuned, batch)
+            return packed_loss(inner, batch) if fast else hugging_face_loss(tuned, batch)
 
         with packing.attention_by_row(inner) if fast else contextlib.nullcontext():
             return torch.cat([grad.flatten() for grad in gradients(tuned, compute)[1].values()])
@@ -175,10 +185,10 @@ def test_a_sharded_layer_is_called_once_however_a_process_would_group_its_rows(m
     monkeypatch.setattr(packing, "supports", lambda model: False)
     inner, batch, calls = adapted(tiny.build()).get_base_model(), rows((9, 701)), []
     inner.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
-    grouped = loss.packed_loss(inner, batch, share=True)
+    grouped = packed_loss(inner, batch)
     assert len(calls) > 1
     calls.clear()
-    (whole := loss.packed_loss(inner, batch, share=True, sharded=True)).backward()
+    (whole := packed_loss(inner, batch, sharded=True)).backward()
     assert calls == [1] and whole.item() == pytest.approx(grouped.item(), rel=1e-5)
 
 
@@ -273,6 +283,53 @@ def test_the_fused_layers_are_still_in_place_in_every_step(train):
     assert seen == [True] * 3
 
 
+def told(tmp_path, name):
+    facts = files.read_json(tmp_path / name / "training.json")
+    return facts["path"], " ".join(facts.get("warnings", ()))
+
+
+def test_the_first_step_check_leaves_the_adapter_alone_and_the_plain_path_trains_the_same(train, tmp_path, capsys):
+    made = {
+        fast: train(str(fast), max_steps=3, lora_dropout=0, machine={"fast": fast}) for fast in ("auto", True, False)
+    }
+    assert made["auto"].read_bytes() == made[True].read_bytes() and 0 < distance(made[False], made[True]) < 1e-3
+    assert [told(tmp_path, str(fast)) for fast in made] == [("fast", ""), ("fast", ""), ("plain", "")]
+    assert "The fast path is used. In a trial step it is within 0.0%" in capsys.readouterr().err
+
+
+def half_of_the_first_factors_gradient(*given, real=fused._project_back):
+    grad_x, down, up = real(*given)
+    return grad_x, down / 2, up
+
+
+@pytest.mark.parametrize(
+    "module, name, fault, said",
+    [
+        (fused, "_project_back", half_of_the_first_factors_gradient, "is 50% off the plain one on cpu"),
+        (packing, "_fused_attention", lambda query, *_: query * torch.nan, "off the plain one"),
+        (packing, "_fused_attention", lambda query, *_: query @ query, "fails on cpu"),
+    ],
+)
+def test_a_fast_path_that_is_wrong_or_fails_is_left_with_a_warning(
+    train, tmp_path, monkeypatch, module, name, fault, said
+):
+    plain = train("plain", max_steps=2, machine={"fast": False})
+    monkeypatch.setattr(module, name, fault)
+    assert train("auto", max_steps=2).read_bytes() == plain.read_bytes()
+    assert told(tmp_path, "auto")[0] == "plain" and said in told(tmp_path, "auto")[1]
+
+
+def test_a_slower_fast_path_is_left_and_a_resumed_run_keeps_to_that(train, tmp_path, monkeypatch, capsys):
+    def step(passes, path, *more, real=first_step._step):
+        return dataclasses.replace(real(passes, path, *more), seconds=1 if path is CodePath.PLAIN else 2)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(first_step, "_step", step)
+        train("slow", Dies(2), max_steps=3)
+    assert "the fast one is slower: 2.00 s against 1.00 s" in capsys.readouterr().err
+    assert train("slow", max_steps=3).exists() and told(tmp_path, "slow") == ("plain", "")
+
+
 def test_threads_stop_spinning_only_while_cores_are_shared_and_the_adapter_is_the_same(train, monkeypatch):
     class Counts(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
@@ -338,27 +395,27 @@ def distance(first, second):
 
 
 def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_result(train, monkeypatch):
-    whole, sizes, real = train("whole", max_steps=3), [], loss.packed_loss
+    whole, sizes, real = train("whole", max_steps=3), [], loss.token_losses
     assert distance(train("accumulated", max_steps=3, batch_size=4, gradient_accumulation_steps=4), whole) < 1e-3
 
-    def cramped(model, batch, share, sharded):
+    def cramped(model, batch, *options):
         sizes.extend([len(batch)] * model.training)
         if len(batch) > 4 and model.training:
             raise torch.OutOfMemoryError
-        return real(model, batch, share)
+        return real(model, batch, *options)
 
-    monkeypatch.setattr(loss, "packed_loss", cramped)
+    monkeypatch.setattr(loss, "token_losses", cramped)
     assert distance(train("cramped", max_steps=3), whole) < 1e-3 and sizes[:4] == [16, 8, 4, 4]
 
 
 def test_running_out_of_memory_on_the_held_out_rows_costs_only_that_figure(train, tmp_path, monkeypatch):
-    def cramped(model, batch, share, sharded, real=loss.packed_loss):
+    def cramped(model, batch, *options, real=loss.token_losses):
         if not model.training:
             raise torch.OutOfMemoryError
-        return real(model, batch, share)
+        return real(model, batch, *options)
 
-    monkeypatch.setattr(loss, "packed_loss", cramped)
-    assert train("cramped", max_steps=3).exists()
+    monkeypatch.setattr(loss, "token_losses", cramped)
+    assert train("cramped", max_steps=3, machine={"fast": True}).exists()
     assert files.read_json(tmp_path / "cramped" / "training.json")["eval_loss"] == []
 
 
@@ -469,10 +526,10 @@ def test_two_nodes_with_one_store_or_two_give_the_adapter_of_one_and_node_0_expo
 def test_on_a_gpu_the_base_stays_in_nf4_and_learns(train, model, tmp_path, precision):
     base = loading.load(Base(Content("", model), "nf4"), 512, Device("cuda"))
     assert any(isinstance(module, bitsandbytes.nn.Linear4bit) for module in base.modules())
-    assert_fast_equals_plain(adapted(base), rows(), tolerance=2e-3)
+    assert_fast_equals_plain(adapted(base), rows(), tolerance=2e-3, fast=CodePath.KERNELS)
     train("gpu", precision=precision, max_steps=40, machine={"device": "cuda"})
-    losses = files.read_json(tmp_path / "gpu" / "training.json")["loss"]
-    assert losses[-1][1] < losses[0][1] / 2
+    facts = files.read_json(tmp_path / "gpu" / "training.json")
+    assert facts["loss"][-1][1] < facts["loss"][0][1] / 2 and "warnings" not in facts
 
 
 @pytest.mark.gpu

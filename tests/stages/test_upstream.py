@@ -17,15 +17,17 @@ from packaging.requirements import Requirement
 from trl.experimental import orpo
 
 import tunecast
+from tunecast.model import inference
 from tunecast.stages.phase import dpo, grpo
 from tunecast.stages.train import trainer
 
 TRAINERS = [trainer.Trainer, dpo.Dpo, dpo.Kto, dpo.Orpo, grpo.Grpo]
 OURS_ALONE = {
     "read", "arguments", "placeholder", "prepare", "gathered", "warnings", "forward", "size", "summed", "token_scores",
-    "held_out_loss", "answers", "example", "_accumulate", "_not_a_number", "_use_less_memory", "_reward",
-    "_reference_policy", "samples", "schedule", "sharded", "micro_batch", "may_checkpoint", "inner", "share", "job",
-    "objective", "_reference", "_chat", "_score", "_reference_weights",
+    "held_out_loss", "answers", "example", "_accumulate", "_not_a_number", "_reward", "tokens", "micro_batches",
+    "_reference_policy", "samples", "schedule", "sharded", "passes", "memory", "inner", "job", "step_mean",
+    "objective", "_reference", "_chat", "_score", "_reference_weights", "answer_scores", "_baseline",
+    "_tokens_per_prompt",
 }  # fmt: skip
 NOT_FOR = {dpo.Orpo: {"_prepare_dataset"}, grpo.Grpo: {"_prepare_dataset"}}
 """The bridge's overrides that a trainer has no use for."""
@@ -50,6 +52,8 @@ def test_the_other_private_names_exist(tmp_path):
     assert torch.cpu._is_avx512_bf16_supported() in (True, False) and torch.ops.aten._softmax_backward_data
     assert torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
     assert "weight" in torch.nn.Linear(1, 1)._parameters and tiny.build().config._attn_implementation == "sdpa"
+    assert "cu_seqlens_q" in str(torch.ops.aten._efficient_attention_forward.default._schema)
+    assert "cum_seq_q" in str(torch.ops.aten._flash_attention_forward.default._schema)
     assert "_n_gpu" in vars(transformers.TrainingArguments(str(tmp_path), use_cpu=True))
 
 
@@ -127,8 +131,10 @@ def test_a_dpo_step_has_the_loss_and_gradients_of_plain_trl(last_step, plain):
     assert loss < 0.69
 
 
-def test_a_kto_step_has_the_loss_and_gradients_of_plain_trl(last_step, plain):
-    seen = last_step(dpo.Kto, PAIRS, batch_size=6)
+@pytest.mark.parametrize("passes", [1, 6])
+def test_a_kto_step_has_the_loss_and_gradients_of_plain_trl_in_any_number_of_passes(last_step, plain, passes):
+    seen = last_step(dpo.Kto, PAIRS, batch_size=6 // passes, gradient_accumulation_steps=passes)
+    assert seen["trainer"]._baseline > 0.01
     theirs = plain(trl.KTOTrainer, trl.KTOConfig, {"prompt": "a", "completion": "b", "label": True}, seen)
     batch = theirs.data_collator([seen["trainer"].example(row) for row in seen["rows"]])
     assert_same_step(seen, theirs, theirs.compute_loss(theirs.model, batch))
@@ -151,12 +157,24 @@ def test_an_orpo_step_is_that_of_plain_trl_with_its_likelihood_term_on_the_answe
     )
 
 
-def test_a_grpo_step_has_the_advantages_loss_and_gradients_of_plain_trl(last_step, plain):
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_grpo_step_has_the_advantages_loss_and_gradients_of_plain_trl_in_any_number_of_passes(
+    last_step, plain, passes, monkeypatch
+):
     Path("score.py").write_text("def f(answer, expected, messages):\n    return len(answer)\n")
     shared = {"temperature": 2.0, "beta": 0.1, "loss_type": "dapo"}
     rows = [{"prompt": text} for text, _ in tiny.ROWS]
-    seen = last_step(grpo.Grpo, rows, reward="score.py:f", generations=4, max_tokens=6, batch_size=2, **shared)
-    ours, decode = seen["batch"], seen["trainer"]._chat.decode
+    # Of unequal lengths, or every divisor would give the same loss.
+    monkeypatch.setattr(
+        inference,
+        "generate",
+        lambda *given, real=inference.generate: [ids[: 2 + at // 2] for at, ids in enumerate(real(*given))],
+    )
+    batch = {"batch_size": 2 // passes, "gradient_accumulation_steps": passes}
+    seen = last_step(grpo.Grpo, rows, reward="score.py:f", generations=4, max_tokens=6, **batch, **shared)
+    ours = {name: torch.cat([each[name] for each in seen["batch"]]) for name in seen["batch"][0]}
+    decode = seen["trainer"]._chat.decode
+    assert len({int(each["completion_mask"].sum()) for each in seen["batch"]}) == 2
 
     def reward(completion_ids, **_):
         return [len(decode(ids[:-1] if ids[-1] == 2 else ids)) for ids in completion_ids]

@@ -107,6 +107,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     doctor.add_argument(
         "--build", action="store_true", help="build llama.cpp for this machine, which speeds up the checks"
     )
+    doctor.add_argument("--test", action="store_true", help="take a tiny model through every kind of stage here")
     command("serve", "start Prefect with the deployments", config=False).add_argument("--port", type=int)
 
     # argparse does not gather positional arguments that follow an option.

@@ -234,10 +234,19 @@ def cache(options: Namespace) -> Reply:
 def doctor(options: Namespace) -> Reply:
     from tunecast.commands.doctor import examine
 
-    found = examine(options.fetch, options.build)
-    return dict(found), "\n\n".join(
-        f"{title}\n{text.table([['', *row] for row in rows.items()])}" for title, rows in found.items()
-    )
+    found = examine(options.fetch or options.test, options.build)
+    reply: dict[str, Any] = dict(found)
+    tables = {title: [["", *row] for row in rows.items()] for title, rows in found.items()}
+    if options.test:
+        from tunecast.commands.self_test import self_test
+
+        parts = self_test()
+        reply["test"] = list(map(vars, parts))
+        tables["test"] = [["", each.name, "ok" if each.passed else "FAILED", each.detail] for each in parts]
+        if failed := [each.name for each in parts if not each.passed]:
+            error = f"The test failed in: {', '.join(failed)}. Paste the report above into a bug report."
+            reply |= {"ok": False, "exit_status": 1, "error": error}
+    return reply, "\n\n".join(f"{title}\n{text.table(rows)}" for title, rows in tables.items())
 
 
 def serve(options: Namespace) -> Reply:

@@ -64,12 +64,14 @@ def _estimate(config: Config, store: Store) -> dict[str, str]:
             "tokens": f"about {tokens:,.0f} a row{guessed}; {trained:,.0f} in all steps",
             "steps": f"about {steps:,} of {batch} rows, or {steps * min(batch, kept) / kept:.2g} epoch(s)",
         }
-    gpus = resources.gpu_memory() if settings.device != "cpu" else []
-    found["device"] = f"a GPU with {progress.size(max(gpus))}" if gpus else "the CPU"
+    gpus, on_mps = resources.gpus_for(config), resources.uses_mps(config)
+    found["device"] = "the Mac's GPU" if on_mps else "the CPU"
+    if gpus:
+        found["device"] = f"a GPU with {progress.size(max(each.memory for each in gpus))}"
     if size is None:
         return found | dict.fromkeys(("download", "disk", "memory"), "unknown: the model's size cannot be had")
     sizes = Sizes(parameters=size.parameters, unrounded=int(size.parameters * UNROUNDED_SHARE), largest=0)
-    need, have, where, _ = resources.memory(config, sizes, gpus)
+    need, have, where, _ = resources.memory(config, sizes, source.model_type if source.model.folder else "", gpus)
     found["download"] = "none" if here else f"{progress.size(size.bytes)} of weights"
     found["disk"] = "; ".join(
         f"about {progress.size(need)} of the {progress.size(free)} free at {folder}"
@@ -78,7 +80,7 @@ def _estimate(config: Config, store: Store) -> dict[str, str]:
     found["memory"] = (
         f"{progress.size(need)} of {where} for the weights, and more for a batch; there is {progress.size(have)}"
     )
-    if trained and not gpus:
+    if trained and not (gpus or on_mps):
         minutes = 4 * size.parameters * trained / _products_a_second() / 60
         found["time"] = f"roughly {max(1, round(minutes)):,} to {max(2, round(3 * minutes)):,} minutes of training"
     return found

@@ -157,7 +157,8 @@ class Recipe(Section):
 class Machine(Section):
     """The training settings that say where and how to run. They are in no key."""
 
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    fast: bool | Literal["auto"] = "auto"
     gradient_checkpointing: bool | Literal["auto"] = "auto"
     checkpoint_minutes: Annotated[float, Field(ge=0)] = 5
     eval_steps: Annotated[int, Field(ge=0)] | None = None

@@ -1,7 +1,6 @@
 """Runs heavy stages in a child process, which frees their memory and keeps their noise in a log file."""
 
 import contextlib
-import gc
 import os
 import pickle
 import socket
@@ -23,6 +22,8 @@ ENVIRONMENT = {
     # On import, bitsandbytes would download a CPU kernel from the Hub and load it. No stage calls that kernel.
     "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    # An operation that MPS lacks runs on the CPU.
+    "PYTORCH_ENABLE_MPS_FALLBACK": "1",
 }
 
 
@@ -68,13 +69,12 @@ class Worker:
 
 
 def run_here(stage: Stage[F], out: Path, log: Path) -> F:
-    """A model is held in reference cycles, so it would stay on the GPU into the next stage."""
+    """Leaves nothing on the GPU for the next stage."""
     try:
         return stage.run(out, log)
     finally:
-        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            gc.collect()
-            torch.cuda.empty_cache()
+        if hardware := sys.modules.get("tunecast.model.hardware"):
+            hardware.release_gpu_memory()
 
 
 def _serve(line: Connection) -> None:

@@ -1,6 +1,7 @@
 """What a model is asked about a row, and what it gives: log-probabilities along the row's answer, and its own."""
 
 import contextlib
+import gzip
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from tunecast.data.encode import Example
 from tunecast.store.hashing import digest
 
-ANSWERS = "answers.jsonl"
+ANSWERS, DRAFT = "answers.jsonl.gz", "answers.jsonl"
 TOP = 20
 """The tokens at each position that KL is taken over."""
 FLOOR = -80.0
@@ -85,13 +86,20 @@ class Answer(BaseModel):
 
 
 def read_answers(*paths: Path) -> list[Answer]:
-    """A file that is absent has none, and a line that a kill cut short is left out."""
+    """A file that is absent has none, and a line of a draft that a kill cut short is left out."""
     found = []
-    for line in (line for path in paths if path.is_file() for line in path.read_bytes().splitlines()):
-        with contextlib.suppress(ValidationError):
-            found.append(Answer.model_validate_json(line))
+    for path in filter(Path.is_file, paths):
+        for line in (path.read_bytes() if path.name == DRAFT else gzip.decompress(path.read_bytes())).splitlines():
+            with contextlib.suppress(ValidationError):
+                found.append(Answer.model_validate_json(line))
     return found
 
 
 def write_answers(path: Path, answers: Iterable[Answer]) -> None:
-    path.write_text("".join(f"{each.model_dump_json()}\n" for each in answers), encoding="utf-8")
+    """A general prompt lists hundreds of tokens at each position, so the unlikely ones keep three decimals."""
+    lines = []
+    for answer in answers:
+        rounded = [[*at[:TOP], *(round(each, 3) for each in at[TOP:])] for at in answer.logprobs.log_probabilities]
+        logprobs = answer.logprobs.model_copy(update={"log_probabilities": rounded})
+        lines.append(answer.model_copy(update={"logprobs": logprobs}).model_dump_json())
+    path.write_bytes(gzip.compress("\n".join(lines).encode(), 6, mtime=0))

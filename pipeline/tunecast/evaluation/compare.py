@@ -14,7 +14,8 @@ ONE_SIDED = 0.025
 ALL_METRICS = 0.04
 """The chance of a false finding in one direction, shared out among the metrics on which any row changed."""
 LOSS_AS_WITNESS = 0.01
-"""Beside task metrics, loss can only speak against a model, and this is its chance of doing so falsely."""
+"""Beside task metrics, loss can only speak against a model, and this is its chance of doing so falsely. It is halved
+where several metrics changed, as they have then used up `ALL_METRICS`."""
 ROUNDING = 1e-3
 """In nats. Two runs of one model can differ by up to this in every row, and in the same direction."""
 SMALLEST_OF_NOTE = 0.05
@@ -61,7 +62,7 @@ def compare(before: Measures, after: Measures) -> list[Comparison]:
             paired[name] = _weighted(old, new), _weighted(new, new)
     changed = sum(name != LOSS and old != new for name, (old, new) in paired.items())
     levels = dict.fromkeys(paired, min(ONE_SIDED, ALL_METRICS / max(1, changed)))
-    levels[LOSS] = LOSS_AS_WITNESS if after.keys() - {LOSS} else ONE_SIDED
+    levels[LOSS] = LOSS_AS_WITNESS / (2 if changed > 1 else 1) if after.keys() - {LOSS} else ONE_SIDED
     return [_test(name, *sides, levels[name]) for name, sides in paired.items()]
 
 

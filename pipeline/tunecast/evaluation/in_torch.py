@@ -44,7 +44,10 @@ def placements(model: Model, shape: Any, wanted: str) -> list[Placement]:
     on_cpu = Placement(Device(), may_stream and parameters * 5 > Device().free_memory())
     if not (best := Device.choose(wanted, model_type=shape.config.model_type)).is_gpu:
         return [on_cpu]
-    packed, free = loading.packable(shape) if model.base.form == "nf4" else 0, best.free_memory()
+    packed, free = (
+        loading.packable(shape) if model.base.form == "nf4" and best.keeps_nf4_packed else 0,
+        best.free_memory(),
+    )
     narrow = [] if family(shape.config.model_type).overflows_fp16 else ["fp16"]
     whole = [Device(best.type, each) for each in dict.fromkeys(["fp32", *narrow, best.precision])]
     found = [
@@ -133,14 +136,15 @@ class TorchBackend:
                 off = self._adapted and not self._adapter_on
                 with self._adapted.disable_adapter() if off else contextlib.nullcontext():
                     return work(model)
-            except (torch.OutOfMemoryError, NotANumber) as error:
-                if len(self._placements) == 1:
+            except (RuntimeError, NotANumber) as error:
+                if len(self._placements) == 1 or not (
+                    isinstance(error, NotANumber) or hardware.is_out_of_memory(error)
+                ):
                     raise
                 cause = "gives NaN" if isinstance(error, NotANumber) else "runs out of memory"
                 progress.say(f"  The model {cause} on {self._placements.pop(0)}. Trying {self._placements[0]}.")
             model = self._loaded = self._adapted = None
-            gc.collect()
-            torch.cuda.empty_cache()
+            hardware.release_gpu_memory()
 
     def _load(self) -> Any:
         base, adapter = self._model.base, self._model.adapter
@@ -173,7 +177,9 @@ def _logprobs(query: Query, scores: torch.Tensor) -> Logprobs:
         raise NotANumber("The model gives NaN on a held-out row, so its weights or the adapter's are damaged.")
 
     def at(ids: Any) -> torch.Tensor:
-        return scores.gather(1, torch.tensor(ids, device=scores.device)).clamp(min=FLOOR).double().round(decimals=6)
+        # MPS has no float64.
+        found = scores.gather(1, torch.tensor(ids, device=scores.device)).cpu()
+        return found.clamp(min=FLOOR).double().round(decimals=6)
 
     found = Logprobs(top=scores.argmax(1).tolist(), answer=at([[token] for token in query.along])[:, 0].tolist())
     if query.top_ids or query.listed:

@@ -18,6 +18,7 @@ from tunecast.store.hashing import digest
 OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BUILD_UI=OFF",
     "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_TESTS=OFF", "-DLLAMA_BUILD_EXAMPLES=OFF",
+    f"-DCMAKE_PROJECT_INCLUDE={Path(__file__).with_name('quick_build.cmake')}",
 )  # fmt: skip
 _SCRIPT = 'out=$1 jobs=$2 targets=$3; shift 3; cmake -B "$out" "$@" && nice cmake --build "$out" -j "$jobs" -t $targets'
 

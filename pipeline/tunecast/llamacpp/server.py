@@ -46,7 +46,7 @@ class Server:
     def __init__(self, port: int, key: str, slots: int) -> None:
         self.port, self.key, self.slots = port, key, slots
         self.projector: Projector | None = None
-        self.reuses_prompts = True
+        self.reuses_prompts, self.on_gpu = True, False
         self.resizes = False
         """Whether images are left for llama.cpp to resize."""
         self._forceable: dict[int, bool] = {}
@@ -163,24 +163,35 @@ def serve(
     command += ["-c", context * server.slots, "-np", server.slots, "--threads-http", server.slots + 2]
     # llama.cpp's threads spin while they wait, so more of them than there are free cores slows it many times over.
     command += ["-t", threads] if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() else []
-    command += ["--jinja", "--no-webui", "--no-warmup", "--offline", "--cache-ram", 0, *options]
+    command += ["--jinja", "--no-webui", "--offline", "--cache-ram", 0, *options]
     command += projector.options if projector else []
     server.projector = projector
     # llama.cpp 9222 aborts when it is asked again what a recurrent layer has just read, as it cannot take a token back.
     with contextlib.suppress(TunecastError):
         server.reuses_prompts = not any(map(_RECURRENT.search, headers.read(model).fields))
-    # Fitting leaves on the CPU the layers that a GPU has no room for.
-    command += ["--fit", "on" if runtime.uses_gpu() else "off"]
     # With one cache for all slots, their tokens go through the weights together, which is what reaches BLAS.
-    # The prebuilt x86 runtime has no instructions for 16-bit floats, so on a CPU the cache is kept in 32 bits.
-    command += ["--kv-unified", *([] if runtime.uses_gpu() else ["-ctk", "f32", "-ctv", "f32"])]
+    command += ["--kv-unified"]
     env = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_")}
     env["LLAMA_MEDIA_MARKER"] = MARKER
     env |= {"LLAMA_API_KEY": server.key, "GGML_NO_BACKTRACE": "1"}
-    with with_retries(
-        lambda: _start(server, command, env, log), lambda error, _: 0 if isinstance(error, _Silent) else None
-    ):
+
+    def start(on: Runtime) -> contextlib.ExitStack:
+        server.on_gpu, whole = on.uses_gpu(), [*command, *_device_options(on, projector)]
+        return with_retries(
+            lambda: _start(server, whole, env, log), lambda error, _: 0 if isinstance(error, _Silent) else None
+        )
+
+    with runtime.on_a_device_that_works(start):
         yield server
+
+
+def _device_options(runtime: Runtime, projector: Projector | None) -> list[str]:
+    if runtime.uses_gpu():
+        # Fitting leaves on the CPU the layers that have no room. The warm-up shows a failing kernel at the start.
+        return ["--fit", "on"]
+    away = [*runtime.device_options(), *(["--no-mmproj-offload"] if projector else [])]
+    # The prebuilt x86 runtime has no instructions for 16-bit floats, so on a CPU the cache is kept in 32 bits.
+    return [*away, "--fit", "off", "--no-warmup", "-ctk", "f32", "-ctv", "f32"]
 
 
 @dataclass(frozen=True)
@@ -256,5 +267,5 @@ def serve_vocabulary(runtime: Runtime, header: Header, log: Path) -> Iterator[Se
         with files.temporary() as folder:
             path = folder / "vocabulary.gguf"
             headers.write(stub, path)
-            server = running.enter_context(serve(runtime, path, log, options=["-t", 1, "-ngl", 0, "-b", 32, "-ub", 32]))
+            server = running.enter_context(serve(runtime.on_cpu(), path, log, options=["-t", 1, "-b", 32, "-ub", 32]))
         yield server

@@ -13,11 +13,12 @@ import tarfile
 import tempfile
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
-from tunecast import progress
-from tunecast.errors import InputError, StageError
+from tunecast import processes, progress
+from tunecast.errors import InputError, StageError, TunecastError
 from tunecast.folders import tools_folder
 from tunecast.store import files
 from tunecast.store.content import Content, unkeyed
@@ -44,6 +45,7 @@ RUNTIME_SHA256 = {
 }
 PROGRAMS = ("llama-server", "llama-quantize", "llama-imatrix", "llama-tokenize")
 READY = ".tunecast-ready"
+T = TypeVar("T")
 
 
 class NoPrebuilt(StageError):
@@ -61,22 +63,45 @@ class Converter:
 class Runtime:
     version: str
     folder: Path = unkeyed()
+    cpu_only: bool = unkeyed(default=False, compare=False)
 
     def program(self, name: str) -> Path:
         if not (self.folder / name).is_file():
             raise InputError(f"{self.folder} has no {name}. Build that target too, or unset llamacpp.folder.")
         return self.folder / name
 
-    def uses_gpu(self) -> bool:
-        """Once installed, the program is asked: a build may lack the machine's GPU, and the "cpu" one has Vulkan."""
+    def gpus(self) -> list[str]:
+        """By the program's own list: a build may lack the machine's GPU, and the "cpu" one has Vulkan."""
         server = self.folder / "llama-server"
-        return _lists_a_gpu(server) if server.is_file() else has_nvidia() or platform.system() == "Darwin"
+        listed = _list_devices(server).stdout if server.is_file() else ""
+        return re.findall(r"^\s*((?:CUDA|MTL|Metal|Vulkan|ROCm|SYCL)\d*: [^(\n]*\w)", listed, re.MULTILINE)
+
+    def uses_gpu(self) -> bool:
+        """A guess, until it is installed."""
+        installed = (self.folder / "llama-server").is_file()
+        return not self.cpu_only and bool(self.gpus() if installed else has_nvidia() or platform.system() == "Darwin")
+
+    def on_cpu(self) -> "Runtime":
+        return replace(self, cpu_only=True)
+
+    def device_options(self) -> list[str]:
+        return ["--device", "none"] if self.cpu_only and self.gpus() else []
+
+    def on_a_device_that_works(self, work: Callable[["Runtime"], T]) -> T:
+        """What fails on the GPU is tried on the CPU. If it fails there too, the GPU was not the cause."""
+        try:
+            return work(self)
+        except TunecastError as error:
+            if not self.uses_gpu():
+                raise
+            found = work(self.on_cpu())
+            progress.say(f"  llama.cpp failed on the GPU, so it runs on the CPU, which is far slower. {error}")
+            return found
 
 
 @functools.cache
-def _lists_a_gpu(server: Path) -> bool:
-    listed = subprocess.run([server, "--list-devices"], capture_output=True, text=True).stdout
-    return bool(re.search(r"^\s*(CUDA|MTL|Metal|Vulkan|ROCm|SYCL)\d*:", listed, re.MULTILINE))
+def _list_devices(server: Path) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([server, "--list-devices"], capture_output=True, text=True, errors="replace")
 
 
 def source_folder() -> Path:
@@ -135,7 +160,23 @@ def install_libraries() -> None:
 
 
 def install_prebuilt() -> None:
-    _install(prebuilt().folder.parent, "llama.cpp's programs", _create_runtime, "bin/llama-*", "lib/libllama*")
+    """A CUDA build that cannot start, most often for want of the driver's library, makes way for the CPU build."""
+    folder = prebuilt().folder.parent
+
+    def install(cuda: bool) -> None:
+        _install(
+            folder, "llama.cpp's programs", lambda into: _create_runtime(into, cuda), "bin/llama-*", "lib/libllama*"
+        )
+
+    install(has_nvidia())
+    if any(folder.glob("lib/libggml-cuda*")) and (tried := _list_devices(folder / "bin" / "llama-server")).returncode:
+        progress.say(
+            f"Warning: llama.cpp's CUDA build does not start: {processes.last_words(tried.stderr.splitlines())}\n"
+            f"The CPU build takes its place, and is far slower. To try the CUDA build again, delete {folder}"
+        )
+        (folder / READY).unlink(missing_ok=True)
+        _list_devices.cache_clear()
+        install(False)
 
 
 def _install(folder: Path, what: str, fill: Callable[[Path], None], *vital: str) -> None:
@@ -211,18 +252,18 @@ def _unpack_libraries(folder: Path) -> None:
         wheel.unlink()
 
 
-def _create_runtime(folder: Path) -> None:
+def _create_runtime(folder: Path, cuda: bool) -> None:
     # A thread of its own, as a notebook's thread already runs an event loop.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        pool.submit(asyncio.run, _solve_and_install(folder)).result()
+        pool.submit(asyncio.run, _solve_and_install(folder, cuda)).result()
 
 
-async def _solve_and_install(folder: Path) -> None:
+async def _solve_and_install(folder: Path, cuda: bool) -> None:
     import rattler
     from rattler.exceptions import SolverError
 
     channel = os.environ.get("TUNECAST_CONDA_CHANNEL") or "conda-forge"
-    builds = ["cuda*", "cpu*"] if has_nvidia() else ["cpu*" if platform.system() == "Linux" else "*"]
+    builds = ["cuda*", "cpu*"] if cuda else ["cpu*" if platform.system() == "Linux" else "*"]
     cache = folder / "downloads"
     try:
         gateway = rattler.Gateway(cache_dir=cache)

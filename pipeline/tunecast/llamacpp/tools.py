@@ -22,6 +22,8 @@ class Tools:
         self._settings = settings
         self._build: native.Build | None = None
         self._installed = False
+        self.stock_quantizer = False
+        """Set when the vectorized one has failed on this machine."""
         self.converter = toolchain.converter(settings.folder)
         self.runtime = self._pinned()
         """The runtime in the keys. It quantizes, so that files do not depend on what a machine has built."""
@@ -61,6 +63,9 @@ class Tools:
         """For an architecture that is newer than the prebuilt runtime."""
         self.runtime, self._installed = native.runtime(), False
 
+    def leave_gpu(self) -> None:
+        self.runtime = self.runtime.on_cpu()
+
     def expect(self, parameters: int, tokens: int) -> None:
         """Start a build beside training if the checks to come make it worth its time."""
         pays = parameters * tokens > WORTH_A_BUILD and platform.machine() == "x86_64" and not self.runtime.uses_gpu()
@@ -80,7 +85,7 @@ class Tools:
             except StageError as error:
                 progress.say(f"{error}\nThe checks use the prebuilt llama.cpp.")
         if self.may_build and native.is_built() and not self.runtime.uses_gpu():
-            return Runtime(self.runtime.version, native.runtime().folder)
+            return Runtime(self.runtime.version, native.runtime().folder, self.runtime.cpu_only)
         return self.runtime
 
     def close(self) -> None:

@@ -1,7 +1,9 @@
 """Chooses the device and the precision from what the machine really does fast."""
 
 import ctypes
+import gc
 import platform
+import re
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +12,7 @@ from tunecast import memory
 from tunecast.model.families import family
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_MAPPINGS, _MOST_ARENAS = -1, -3, -4, -8
+_NO_MEMORY = re.compile("out of memory|Invalid buffer size|STATUS_ALLOC_FAILED|can't allocate memory")
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,9 @@ class Device:
 
     @classmethod
     def choose(cls, wanted: str = "auto", precision: str = "auto", model_type: str = "") -> "Device":
-        """A GPU if there is one, unless the CPU is wanted."""
-        kind = "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
+        """The GPU that is wanted, or any with `auto`, if torch can use it. Otherwise the CPU."""
+        usable = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
+        kind = next((name for name, is_there in usable.items() if wanted in ("auto", name) and is_there()), "cpu")
         return cls(kind, _fastest_precision(kind, model_type) if precision == "auto" else precision)
 
     @property
@@ -38,8 +42,15 @@ class Device:
         """As a `device_map` names it."""
         return torch.cuda.current_device() if self.type == "cuda" else self.type
 
+    @property
+    def keeps_nf4_packed(self) -> bool:
+        """Elsewhere the NF4 values are expanded once."""
+        return self.type == "cuda"
+
     def free_memory(self) -> int:
-        torch.cuda.empty_cache()
+        release_gpu_memory()
+        if self.type == "mps":
+            return min(memory.available(), torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
         return int(torch.cuda.mem_get_info()[0] if self.type == "cuda" else memory.available())
 
     def __str__(self) -> str:
@@ -47,12 +58,30 @@ class Device:
 
 
 def _fastest_precision(kind: str, model_type: str) -> str:
-    if kind == "cuda":
-        # A T4 reports bf16 support that is only emulated.
-        without_bf16 = "fp32" if family(model_type).overflows_fp16 else "fp16"
-        return "bf16" if torch.cuda.get_device_capability()[0] >= 8 else without_bf16
-    # Without these instructions, bf16 products are up to a hundred times slower than fp32.
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    if kind == "cpu":
+        # Without these instructions, bf16 products are up to a hundred times slower than fp32.
+        return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    # A T4 reports bf16 support that is only emulated.
+    if torch.cuda.get_device_capability()[0] >= 8 if kind == "cuda" else torch.backends.mps.is_macos_or_newer(14, 0):
+        return "bf16"
+    return "fp32" if family(model_type).overflows_fp16 else "fp16"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an exception of its own. MPS, cuBLAS and the CPU's raise a `RuntimeError`."""
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
+    )
+
+
+def release_gpu_memory() -> None:
+    """A model is held in reference cycles, and a failed pass's tensors too."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+    elif torch.backends.mps.is_available():
+        gc.collect()
+        torch.mps.empty_cache()
 
 
 def reuse_freed_memory(any_size: bool = False) -> None:

@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from tunecast.errors import InputError
 from tunecast.model import adapter_names, by_layer, families, nf4, vision_inputs
 from tunecast.model.base import EXPANDED, Base, Layout, canonical
-from tunecast.model.hardware import Device
+from tunecast.model.hardware import Device, is_out_of_memory
 from tunecast.model.weights import Checkpoint, with_rows
 
 
@@ -149,19 +149,20 @@ def _kept_in_16_bits(model: Any, checkpoint: Checkpoint) -> list[str]:
 
 
 def load(base: Base, vocab_size: int, device: Device, packed: bool | None = None, whole: bool = False) -> Any:
-    """`packed` keeps NF4 weights in 4 bits, as on a GPU.
+    """`packed` keeps NF4 weights in 4 bits, as on an NVIDIA GPU.
 
     On a CPU they are expanded once: that is faster, and an evaluation pass there can repack a bitsandbytes
     layer for good, after which no gradient flows through it.
     """
-    packed, whole, dtype = device.is_gpu if packed is None else packed, whole or base.takes_images, device.dtype
+    packed = device.keeps_nf4_packed if packed is None else packed
+    whole, dtype = whole or base.takes_images, device.dtype
     # cuDNN's attention builds a graph for each new shape, and nearly every batch has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
     folder, config = base.weights.path, read_config(base.weights.path, base.trust_remote_code)
     checkpoint, shape = Checkpoint.of_model(folder), skeleton(folder, base.trust_remote_code, whole)
     # Loaded as stored, because rounding to NF4 from another 16-bit type would give other values than the merge's.
     options = {"dtype": "auto", "weights_only": True, "output_loading_info": True, **_attention(config)}
-    options["device_map"] = {"": device.placement}
+    options["device_map"] = {"": device.placement if packed else "cpu"}
     # transformers would fetch unpinned kernels from the Hub, fail without it, and undo our fused layers with them.
     options["use_kernels"] = False
     if checkpoint.storage == "bitsandbytes":
@@ -212,6 +213,8 @@ def load(base: Base, vocab_size: int, device: Device, packed: bool | None = None
     for parameter in model.parameters():
         if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):
             parameter.data = parameter.data.to(dtype)
+    if device.is_gpu and not packed:
+        model.to(device.placement)
     if base.image_processor:
         vision_inputs.attach_processor(model, base.image_processor)
     return model.requires_grad_(False)
@@ -266,7 +269,7 @@ def with_adapter(model: Any, folder: Path, trainable: bool = False) -> Any:
                 model, str(folder), is_trainable=trainable, torch_device=str(model.device)
             ).eval()
         except (UserWarning, RuntimeError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if is_out_of_memory(error):
                 raise
             said = " ".join(str(error).split())[:400]
             raise InputError(f"The adapter does not fit this base model: {said}") from error

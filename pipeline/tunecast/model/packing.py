@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +12,26 @@ import transformers
 from torch.nn import functional
 
 from tunecast.data.packed import Tokens
-from tunecast.model import attention, head, padded
+from tunecast.model import attention, head, padded, varlen
 from tunecast.model.families import family
 
-_NAME = "tunecast_rows"
+_BY_GROUP, _IN_ONE_CALL = "tunecast_rows", "tunecast_varlen"
 _SPARE_AREA = 40 * 40
 """Rows share an attention call while padding them to one length costs less than a call of this size."""
 _SHORT_ROW = 192
 """On a CPU, torch's attention on fewer tokens than this trains faster in float32 than in bf16, by up to four times."""
+
+
+@dataclass
+class EndToEnd:
+    """The rows one after another, each with its own copy of a shared opening."""
+
+    offsets: torch.Tensor
+    longest: int
+    sources: torch.Tensor | None = None
+    """Where each of their tokens is in the packed sequence, unless they are that sequence."""
+    places: torch.Tensor | None = None
+    """Where each packed token is among theirs."""
 
 
 @dataclass
@@ -31,6 +44,19 @@ class Batch:
     """Where each packed token is in the joined results of those calls, unless they are already in order."""
     predictors: torch.Tensor
     """The packed tokens that precede a trained token, in the order of the rows."""
+    layout: list[list[int]]
+    """Each row's places in the packed sequence."""
+
+    @functools.cached_property
+    def end_to_end(self) -> EndToEnd:
+        lengths, sources = list(map(len, self.layout)), list(itertools.chain(*self.layout))
+        offsets = self.ids.new_tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+        if len(sources) == self.ids.shape[1]:
+            return EndToEnd(offsets, max(lengths))
+        places = {source: at for at, source in enumerate(sources)}
+        return EndToEnd(
+            offsets, max(lengths), *map(self.ids.new_tensor, (sources, [places[at] for at in sorted(places)]))
+        )
 
     @staticmethod
     def rows(states: torch.Tensor, group: torch.Tensor | slice) -> torch.Tensor:
@@ -40,7 +66,7 @@ class Batch:
 
     def joined(self, results: list[torch.Tensor]) -> torch.Tensor:
         joined = torch.cat(results) if len(results) > 1 else results[0]
-        return (joined if self.places is None else joined.index_select(0, self.places))[None].contiguous()
+        return _take(joined, self.places)[None].contiguous()
 
 
 def _lay_out(inputs: list[list[int]], share: bool) -> tuple[list[int], list[int], dict[int, list[int]]]:
@@ -97,6 +123,7 @@ def pack(rows: Sequence[Tokens], device: Any, share: bool = True) -> Batch:
         groups,
         None if places == list(range(filled)) else tensor(places),
         tensor([where[index][at - 1] for index, at in trained]),
+        list(where.values()),
     )
 
 
@@ -116,7 +143,7 @@ def _attend(
     module: Any, query: Any, key: Any, value: Any, mask: Any, *, batch: Batch, dropout: float = 0.0, **options: Any
 ) -> tuple[torch.Tensor, None]:
     scale, cap, window = (options.get(name) for name in ("scaling", "softcap", "sliding_window"))
-    by_token = [states[0].transpose(0, 1) for states in (query, key, value)]
+    by_token = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
     repeats = query.shape[1] // key.shape[1]
     results = []
     for group in batch.groups:
@@ -125,8 +152,7 @@ def _attend(
         visible: Any = None
         if cap or (window and window < length):
             visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (window or length))
-        # CUDA's memory-efficient kernel, the only fused one on a T4, does not take grouped keys.
-        if repeats > 1 and (cap or q.is_cuda):
+        if repeats > 1 and (cap or (q.is_cuda and not (visible is None and varlen.has_flash(v)))):
             k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
         if cap:
             scores = (torch.tanh(q @ k.transpose(2, 3) * (scale / cap)) * cap).masked_fill(~visible, -torch.inf)
@@ -137,13 +163,28 @@ def _attend(
     return batch.joined(results), None
 
 
+def _attend_in_one_call(
+    module: Any, query: Any, key: Any, value: Any, mask: Any, *, batch: Batch, dropout: float = 0.0, **options: Any
+) -> tuple[torch.Tensor, None]:
+    rows, window = batch.end_to_end, options.get("sliding_window")
+    if dropout or options.get("softcap") or (window and window < rows.longest) or not varlen.takes(query, value):
+        return _attend(module, query, key, value, mask, batch=batch, dropout=dropout, **options)
+    q, k, v = (_take(states.squeeze(0).transpose(0, 1), rows.sources) for states in (query, key, value))
+    return _take(varlen.attend(q, k, v, rows.offsets, rows.longest, options.get("scaling")), rows.places)[None], None
+
+
+def _take(states: torch.Tensor, places: torch.Tensor | None) -> torch.Tensor:
+    return states if places is None else states.index_select(0, places)
+
+
 def _mix(module: Any, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
     """A convolution or recurrence runs along each row by itself."""
     batch, forward = module.packed_batch, type(module).forward
     return batch.joined([forward(module, batch.rows(hidden_states[0], group)).flatten(0, 1) for group in batch.groups])
 
 
-transformers.AttentionInterface.register(_NAME, _attend)
+transformers.AttentionInterface.register(_BY_GROUP, _attend)
+transformers.AttentionInterface.register(_IN_ONE_CALL, _attend_in_one_call)
 
 
 def supports(model: Any) -> bool:
@@ -160,11 +201,12 @@ def _mixers(model: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def attention_by_row(model: Any) -> Iterator[None]:
+def attention_by_row(model: Any, one_call: bool = False) -> Iterator[None]:
     """Must span the backward pass too, since checkpointing runs the layers again there."""
     config, mixers = model.config.get_text_config(), _mixers(model) if supports(model) else []
     before = config._attn_implementation
-    config._attn_implementation = _NAME if supports(model) else before
+    if supports(model):
+        config._attn_implementation = _IN_ONE_CALL if one_call else _BY_GROUP
     for mixer in mixers:
         mixer.forward = functools.partial(_mix, mixer)
     try:

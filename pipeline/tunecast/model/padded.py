@@ -59,4 +59,5 @@ def hidden_states(model: Any, rows: Sequence[Tokens], one_pass: bool = False) ->
 def own_logits(model: Any, rows: Sequence[Tokens]) -> torch.Tensor:
     """The logits at those tokens by the model's own forward, which makes them at every token."""
     inputs, wanted = _inputs(model, rows)
-    return type(model).forward(model, use_cache=False, **inputs).logits[wanted].float()
+    logits = type(model).forward(model, use_cache=False, **inputs).logits
+    return logits.flatten(0, 1).index_select(0, wanted.flatten().nonzero().flatten()).float()

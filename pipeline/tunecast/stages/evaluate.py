@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated
 
 from tunecast.engine import Facts, Made, Run, Stage
-from tunecast.evaluation.answers import ANSWERS, Answer, Query, read_answers, write_answers
+from tunecast.evaluation.answers import ANSWERS, DRAFT, Answer, Query, read_answers, write_answers
 from tunecast.evaluation.eval_set import EvalSet
 from tunecast.evaluation.evaluate import Backend, evaluate
 from tunecast.evaluation.in_llamacpp import ServerBackend, as_served
@@ -84,16 +84,16 @@ def stop_tokens(chat: Chat, in_rows: Sequence[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class Evaluate:
-    """Makes `answers.jsonl`. Answers are kept as they come, so a stage that is stopped goes on from there."""
+    """Makes `answers.jsonl.gz`. Answers are kept as they come, so a stage that is stopped goes on from there."""
 
     eval_set: EvalSet
     _: dataclasses.KW_ONLY
     drafts: Path = unkeyed()
 
     def answer(self, backend: Backend, queries: list[Query], known: list[Answer], draft: Path, out: Path) -> None:
-        known += read_answers(draft / ANSWERS)
+        known += read_answers(draft / DRAFT)
         draft.mkdir(parents=True, exist_ok=True)
-        with (draft / ANSWERS).open("a", buffering=1, encoding="utf-8") as file:
+        with (draft / DRAFT).open("a", buffering=1, encoding="utf-8") as file:
             answers = evaluate(backend, queries, known, lambda each: file.write(f"\n{each.model_dump_json()}"))
         write_answers(out / ANSWERS, answers)
         files.remove(draft)

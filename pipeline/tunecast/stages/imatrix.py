@@ -47,7 +47,10 @@ class Imatrix(Stage[Facts]):
         calibration.write_text(text * (1 + CONTEXT * 2 * 16 // len(text)), encoding="utf-8")
         command = [self.runtime.program("llama-imatrix"), "-m", self.model.path, "-f", calibration, "-o", out / IMATRIX]
         command += ["-c", CONTEXT, "-b", 512, "--chunks", CHUNKS, "--parse-special", "--no-escape", "--no-ppl"]
-        processes.run("llama-imatrix", [*command, "--output-frequency", CHUNKS + 1], log)
+        command += ["--output-frequency", CHUNKS + 1]
+        self.runtime.on_a_device_that_works(
+            lambda runtime: processes.run("llama-imatrix", [*command, *runtime.device_options()], log)
+        )
         calibration.unlink()
         # The matrix names the text's path, which would end up in every file made with it.
         headers.write(headers.read(out / IMATRIX).changed({"imatrix.datasets": ["training rows"]}), out / "clean")

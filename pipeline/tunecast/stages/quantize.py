@@ -44,19 +44,21 @@ def quantize(run: Run, wanted: Wanted, f16: File, imatrix_file: Made[Facts] | No
 def quantized(run: Run, wanted: Wanted, f16: File, imatrix_file: Made[Facts] | None) -> File:
     weights = imatrix_file.part(IMATRIX) if wanted.imatrix and imatrix_file else None
     stock = Quantize(f16.content, f16.quant, wanted.quant, weights, run.tools.runtime)
-    made = run.obtain(dataclasses.replace(stock, library=_library(run, stock, f16.made.manifest.bytes)))
+    # With `auto`, a file that the stock program has made keeps its bytes, and so its checks and its fit.
+    keeps = run.config.llamacpp.quantizer == "auto" and run.has(stock)
+    library = None if keeps else library_for(run, wanted.quant, f16.made.manifest.bytes)
+    made = run.obtain(dataclasses.replace(stock, library=library))
     told = made.facts.model_dump(include={"bits_per_weight", "fallbacks"})
     return f16.then("quantize", made, wanted.quant, imatrix=wanted.imatrix, budget=wanted.budget, **told)
 
 
-def _library(run: Run, stock: "Quantize", size: int) -> vectorized.Library | None:
-    """With `auto`, a file that the stock program has made keeps its bytes, and so its checks and its fit."""
+def library_for(run: Run, quant: str, f16_bytes: int) -> vectorized.Library | None:
     wanted = run.config.llamacpp.quantizer
-    if wanted == "stock" or not vectorized.GAINS.fullmatch(stock.quant):
+    if wanted == "stock" or not vectorized.GAINS.fullmatch(quant):
         return None
-    if wanted == "auto" and (size < WORTH_COMPILING or run.has(stock)):
+    if wanted == "auto" and (f16_bytes < WORTH_COMPILING or run.tools.stock_quantizer):
         return None
-    if (lack := vectorized.lack(stock.runtime)) and wanted == "vectorized":
+    if (lack := vectorized.lack(run.tools.runtime)) and wanted == "vectorized":
         raise InputError(f"llamacpp.quantizer=vectorized needs {lack}. Leave it on auto.")
     return None if lack else vectorized.library()
 

@@ -149,7 +149,7 @@ def _a_gpu_would_add_rows(run: Run, stage: "RecordReference") -> bool:
     found = run.store.find(stage.id)
     facts = stage.read(found).facts if found else None
     cut_on_a_cpu = facts and facts.recorded_rows < stage.samples and not facts.on_gpu
-    return bool(cut_on_a_cpu and stage.device != "cpu" and resources.gpu_memory())
+    return bool(cut_on_a_cpu and stage.device != "cpu" and resources.nvidia_gpus())
 
 
 def questions(chat: Chat) -> list[Example]:
@@ -183,7 +183,7 @@ class RecordReference(Stage[ReferenceFacts]):
     """It extends a reference that a CPU had no time to finish."""
     own_code: bool = False
     general: bool = unkeyed(default=False)
-    """Also answers the general prompts into `answers.jsonl`, which spares loading the model again for them."""
+    """Also answers the general prompts into `answers.jsonl.gz`, which spares loading the model again."""
 
     def run(self, out: Path, log: Path) -> ReferenceFacts:
         from tunecast.evaluation.in_torch import TorchBackend

@@ -2,10 +2,14 @@
 
 import functools
 import importlib.util
+import operator
+import platform
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tunecast import folders, progress
@@ -14,6 +18,7 @@ from tunecast.config.schema import Config
 from tunecast.errors import InputError
 from tunecast.llamacpp import toolchain
 from tunecast.memory import total as total_memory
+from tunecast.model.families import family
 from tunecast.stages.values import Sizes
 from tunecast.store.artifacts import Store
 
@@ -52,45 +57,62 @@ def check_disk(config: Config, store: Store, sizes: Sizes, to_download: bool) ->
             )
 
 
-def memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None) -> tuple[float, int, str, str]:
+@dataclass(frozen=True)
+class Gpu:
+    memory: int
+    has_bf16: bool = True
+
+
+def memory(config: Config, sizes: Sizes, model_type: str, gpus: Sequence[Gpu]) -> tuple[float, int, str, str]:
     """What the weights need, what there is, its name, and what to do if that is too little."""
     settings, parameters = config.train, sizes.parameters
-    gpus = (gpu_memory() if gpus is None else gpus) if settings.device != "cpu" else []
     packed = parameters - sizes.unrounded if settings.base == "nf4" and (gpus or settings.fsdp) else 0
-    width = 4 if settings.precision == "fp32" or (settings.precision == "auto" and not gpus) else 2
+    narrow = all(each.has_bf16 for each in gpus) or not family(model_type).overflows_fp16 if gpus else uses_mps(config)
+    width = 4 if settings.precision == "fp32" or (settings.precision == "auto" and not narrow) else 2
     need = packed * 0.57 + (parameters - packed) * width
     if settings.fsdp:
         # The embedding and the head are whole in every process.
         whole = min(sizes.unrounded, 2 * sizes.largest) * width
         need = whole + (need - whole) / (settings.processes * settings.nodes)
     if gpus:
-        return need, max(gpus), "GPU memory", "Use train.base=nf4, a smaller model, or train.fsdp over several GPUs."
+        fix = "Use train.base=nf4, a smaller model, or train.fsdp over several GPUs."
+        return need, max(each.memory for each in gpus), "GPU memory", fix
     fix = unused_gpu(config) or "No GPU is in use. Connect one, or choose a smaller model."
-    return need * settings.processes, total_memory(), "memory", fix
+    return need * settings.processes, total_memory(), "memory", "Choose a smaller model." if narrow else fix
 
 
-def check_memory(config: Config, sizes: Sizes, gpus: Sequence[int] | None = None) -> None:
-    """The weights alone must fit. `gpus` is each card's memory in bytes."""
-    need, have, where, fix = memory(config, sizes, gpus)
-    if need > have:
+def check_memory(config: Config, sizes: Sizes, model_type: str, gpus: Sequence[Gpu] | None = None) -> None:
+    """The weights alone must fit, on the GPU or where the training would move to."""
+    settings = config.train
+    need, have, where, fix = memory(config, sizes, model_type, gpus_for(config) if gpus is None else gpus)
+    may_move = settings.device == "auto" and settings.processes * settings.nodes == 1
+    if need > have and not (may_move and operator.le(*memory(config, sizes, model_type, [])[:2])):
         raise InputError(
             f"The weights alone need {progress.size(need)} of {where}, and there is {progress.size(have)}. {fix}"
         )
 
 
+def gpus_for(config: Config) -> list[Gpu]:
+    return nvidia_gpus() if config.train.device in ("auto", "cuda") else []
+
+
+def uses_mps(config: Config) -> bool:
+    return config.train.device in ("auto", "mps") and (platform.system(), platform.machine()) == ("Darwin", "arm64")
+
+
 @functools.cache
-def gpu_memory() -> list[int]:
-    """Of each card that torch can use. It is asked in a process of its own, since planning does not import it."""
+def nvidia_gpus() -> list[Gpu]:
+    """Those that torch can use. It is asked in a process of its own, since planning does not import it."""
     if not toolchain.has_nvidia():
         return []
-    code = "from torch import cuda; cuda.init(); "
-    code += "print(*(cuda.get_device_properties(at).total_memory for at in range(cuda.device_count())))"
+    code = "from torch import cuda\nfor card in map(cuda.get_device_properties, range(cuda.device_count())):"
+    code += " print('GPU', card.total_memory, card.major)"
     said = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True).stdout
-    return [int(word) for word in said.split() if word.isdigit()]
+    return [Gpu(int(size), int(major) >= 8) for size, major in re.findall(r"GPU (\d+) (\d+)", said)]
 
 
 def unused_gpu(config: Config) -> str | None:
-    if config.train.device == "auto" and toolchain.has_nvidia() and not gpu_memory():
+    if config.train.device == "auto" and toolchain.has_nvidia() and not nvidia_gpus():
         return (
             "This machine has an NVIDIA GPU, but torch cannot use it, so the CPU is used, which is far slower. "
             "Install a CUDA build of torch, or a newer driver."

@@ -41,6 +41,10 @@ class Source:
         return self.model.content(CONFIG_FILES)
 
     @property
+    def model_type(self) -> str:
+        return str(self.model.json("config.json").get("model_type", ""))
+
+    @property
     def prequantized(self) -> bool:
         return storage(self.model.json("config.json")) == "bitsandbytes"
 

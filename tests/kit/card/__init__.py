@@ -2,9 +2,9 @@
 
 torch's device checks, autocast, GradScaler, accelerate, TRL and the bitsandbytes loader all take their GPU branches.
 Mixed devices raise, and memory is counted and capped. It says nothing of CUDA's kernels, their speed or rounding,
-fragmentation, NCCL, or llama.cpp on a GPU.
+fragmentation, NCCL, or llama.cpp on a GPU. As `mac` the device is mps:0, with no float64 and MPS's error for memory.
 
-    python -m kit.card [--card t4|3090|h100] [--gb N] [--dry] -- COMMAND...
+    python -m kit.card [--card t4|3090|h100|mac] [--gb N] [--dry] -- COMMAND...
 """
 
 import importlib.metadata
@@ -14,7 +14,7 @@ import subprocess
 from pathlib import Path
 
 HERE = Path(__file__).parent
-CARDS = {"t4": ((7, 5), 15.5), "3090": ((8, 6), 25.0), "h100": ((9, 0), 84.5)}
+CARDS = {"t4": ((7, 5), 15.5), "3090": ((8, 6), 25.0), "h100": ((9, 0), 84.5), "mac": (None, 11.0)}
 """The compute capability, and the GB that are free beside a context."""
 
 
@@ -25,12 +25,14 @@ def environment(card="t4", gb=None, dry=False):
     from tunecast.store.hashing import digest
 
     torch, source = Path(importlib.util.find_spec("torch").origin).parent, HERE / "card.cpp"
-    name = f"card-{digest([source.read_text(), importlib.metadata.version('torch'), str(torch)])[:8]}"
+    kind = "APPLE" if card == "mac" else "NVIDIA"
+    name = f"card-{digest([source.read_text(), kind, importlib.metadata.version('torch'), str(torch)])[:8]}"
     with programs.installed(name) as (folder, fresh):
         if fresh:
             folder.mkdir()
             options = [
                 "-std=c++20",
+                f"-D{kind}",
                 "-shared",
                 "-fPIC",
                 f"-I{torch}/include",

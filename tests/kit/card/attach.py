@@ -12,12 +12,19 @@ from kit.card import CARDS
 
 
 def on_import():
+    def with_a_driver(run, module):
+        run(module)
+        module.has_nvidia = _always(True)
+
+    hooks = {"torch": lambda run, module: _attach(lambda: run(module))}
+    hooks |= {"tunecast.llamacpp.toolchain": with_a_driver} if os.environ.get("STANDIN_DRIVER") else {}
+
     class Finder:
-        def find_spec(self, name, *_):
-            if name != "torch":
+        def find_spec(self, name, path=None, *_):
+            if name not in hooks:
                 return None
-            spec = importlib.machinery.PathFinder.find_spec(name)
-            spec.loader.exec_module = lambda module, run=spec.loader.exec_module: _attach(lambda: run(module))
+            spec = importlib.machinery.PathFinder.find_spec(name, path)
+            spec.loader.exec_module = functools.partial(hooks[name], spec.loader.exec_module)
             return spec
 
     sys.meta_path.insert(0, Finder())
@@ -45,6 +52,33 @@ def _attach(import_torch):
     number("dry").value = 300_000 if os.environ["STANDIN_DRY"] else 0
     for name in ("mul_.Scalar", "_fft_r2c", "convolution", "convolution_backward", "native_layer_norm", "_grouped_mm"):
         library().sg_on_cpu(b"aten", name.encode())
+    torch.accelerator.empty_cache = torch.accelerator.synchronize = lambda *_: None
+    # A CPU build cannot make an empty storage on the card from Python, which deepcopy does.
+    torch.UntypedStorage.clone = lambda self: (
+        torch.empty(0, dtype=torch.uint8, device=self.device).set_(self).clone().untyped_storage()
+    )
+    from kit.card import kernels
+
+    if capability:
+        _as_cuda(torch, capability, size)
+        kernels.add_cuda(capability)
+    else:
+        _as_mps(torch)
+        kernels.add_mps()
+
+
+def _as_mps(torch):
+    answers = {"is_available": True, "is_built": True, "is_macos_or_newer": True, "is_macos13_or_newer": True}
+    for name, answer in answers.items():
+        setattr(torch.backends.mps, name, _always(answer))
+    for name in ("empty_cache", "synchronize", "manual_seed", "set_rng_state"):
+        setattr(torch.mps, name, _always(None))
+    torch.mps.get_rng_state = lambda *_: torch.get_rng_state()
+    torch.mps.recommended_max_memory = lambda: number("cap").value
+    torch.mps.driver_allocated_memory = torch.mps.current_allocated_memory = lambda: number("live").value
+
+
+def _as_cuda(torch, capability, size):
     card = types.SimpleNamespace(
         name="stand-in",
         major=capability[0],
@@ -82,7 +116,7 @@ def _attach(import_torch):
         )
     )
     patches = {name: _always(answer) for name, answer in answers.items()} | {
-        "mem_get_info": lambda *_: (number("cap").value - number("live").value, number("cap").value),
+        "mem_get_info": lambda *_: (number("cap").value - number("live").value, max(size, 2**31)),
         "get_rng_state": lambda *_: torch.get_rng_state(),
         "get_rng_state_all": lambda: [torch.get_rng_state()],
         "memory_allocated": lambda *_: number("live").value,
@@ -95,16 +129,6 @@ def _attach(import_torch):
         for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
             if hasattr(module, name):
                 setattr(module, name, function)
-    torch.accelerator.empty_cache = torch.accelerator.synchronize = lambda *_: None
-    # A CPU build cannot make an empty CUDA storage from Python, which deepcopy does.
-    torch.UntypedStorage.clone = lambda self: (
-        torch.empty(0, dtype=torch.uint8, device=self.device).set_(self).clone().untyped_storage()
-    )
-    # CUDA's takes integers.
-    torch.histc = lambda x, *more, real=torch.histc, **named: real(x.float(), *more, **named).to(x.dtype)
-    torch.autograd.set_multithreading_enabled(False)
-    _attention(torch, capability)
-    _widening_softmax(torch)
 
 
 def _always(answer):
@@ -119,44 +143,3 @@ def _bitsandbytes(torch):
 
     for name in ("quantize_4bit", "dequantize_4bit", "gemm_4bit", "quantize_blockwise", "dequantize_blockwise"):
         library().sg_on_cpu(b"bitsandbytes", name.encode())
-
-
-def _widening_softmax(torch):
-    """Only CUDA's takes fp16 and gives float32."""
-    for name in ("_softmax", "_log_softmax"):
-        ahead, back = getattr(torch.ops.aten, name).out, getattr(torch.ops.aten, f"{name}_backward_data").out
-
-        def forward(x, dim, widens, ahead=ahead):
-            x = x.to(torch.float32 if widens else x.dtype, memory_format=torch.contiguous_format, copy=True)
-            return ahead(x, dim, False, out=x) if number("dry").value else ahead(x, dim, False, out=torch.empty_like(x))
-
-        def backward(grad, y, dim, dtype, back=back):
-            out = y.new_empty(y.shape)
-            return back(grad, y, dim, y.dtype, **{back._schema.arguments[-1].name: out}).to(dtype)
-
-        torch.library.impl(f"aten::{name}", "cuda", forward)
-        torch.library.impl(f"aten::{name}_backward_data", "cuda", backward)
-
-
-def _attention(torch, capability):
-    """Fused where CUDA would fuse it (sdp_utils.cpp), and by plain products otherwise, with their memory."""
-    plain = torch.nn.functional.scaled_dot_product_attention
-
-    def attend(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
-        if query.is_cuda and torch.is_autocast_enabled("cuda"):
-            query, key, value = (each.to(torch.get_autocast_dtype("cuda")) for each in (query, key, value))
-        grouped, new = query.shape[1] != key.shape[1], capability >= (8, 0)
-        flash = new and attn_mask is None and query.dtype != torch.float32 and query.shape[-1] <= 256
-        efficient = not grouped and (new or query.dtype != torch.bfloat16)
-        if not (query.is_cuda and (flash or efficient)) or dropout_p or value.shape[-1] != query.shape[-1]:
-            return plain(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        if attn_mask is not None:
-            added = torch.zeros_like(attn_mask, dtype=query.dtype)
-            attn_mask = (
-                added.masked_fill_(~attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else attn_mask.to(added)
-            )
-        query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
-        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        return fused(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
-
-    torch.nn.functional.scaled_dot_product_attention = attend

@@ -1,9 +1,10 @@
-// Gives a CPU build of torch a CUDA device whose memory is the host's. Its kernels are the CPU's, run on the same
-// bytes. The sg_ numbers are read and set from Python: bytes in use, their peak and cap, the size from which a dry run
-// skips a kernel, and the copies up and down.
+// Gives a CPU build of torch a CUDA device, or with -DAPPLE an MPS one, whose memory is the host's. Its kernels are
+// the CPU's, run on the same bytes. The sg_ numbers are read and set from Python: bytes in use, their peak and cap, the
+// size from which a dry run skips a kernel, and the copies up and down.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/detail/MPSHooksInterface.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/as_strided_native.h>
@@ -22,7 +23,18 @@ using c10::IValue;
 extern "C" {
 int64_t sg_live, sg_peak, sg_cap = INT64_MAX, sg_dry, sg_up, sg_down;
 }
-static const Device GPU(kCUDA, 0);
+#ifdef APPLE
+constexpr auto KIND = kMPS;
+constexpr auto KEY = DispatchKey::MPS;
+#else
+constexpr auto KIND = kCUDA;
+constexpr auto KEY = DispatchKey::CUDA;
+#endif
+static const Device GPU(KIND, 0);
+static bool on_card(const Tensor& t) { return t.device().type() == KIND; }
+static void refuse_float64(ScalarType type) {
+  TORCH_CHECK_TYPE(KIND != kMPS || type != kDouble, "MPS has no float64.");
+}
 struct Block {
   void* at;
   size_t size;
@@ -39,6 +51,7 @@ struct Memory : c10::Allocator {
   }
   DataPtr allocate(size_t n) override {
     n = (n + 511) / 512 * 512;
+    TORCH_CHECK(KIND != kMPS || sg_live + (int64_t)n <= sg_cap, "MPS backend out of memory");
     TORCH_CHECK_WITH(OutOfMemoryError, sg_live + (int64_t)n <= sg_cap, "CUDA out of memory. Tried to allocate ",
                      n >> 20, " MiB, with ", sg_live >> 20, " MiB in use.");
     void* at = n >> 17 ? mmap(0, n, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
@@ -50,7 +63,7 @@ struct Memory : c10::Allocator {
   void copy_data(void* to, const void* from, size_t n) const override { memcpy(to, from, n); }
 };
 static Memory& memory = *new Memory;
-struct Guard : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
+struct Guard : c10::impl::NoOpDeviceGuardImpl<KIND> {
   Device exchangeDevice(Device) const override { return GPU; }
   Device getDevice() const override { return GPU; }
   Stream getStream(Device) const noexcept override { return Stream(Stream::DEFAULT, GPU); }
@@ -58,12 +71,20 @@ struct Guard : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
   Stream exchangeStream(Stream) const noexcept override { return Stream(Stream::DEFAULT, GPU); }
   void record(void**, const Stream&, const DeviceIndex, const c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
+  void synchronizeEvent(void*) const override {}
+  bool queryEvent(void*) const override { return true; }
   void synchronizeDevice(const DeviceIndex) const override {}
 };
-C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 namespace at {
+#ifdef APPLE
+C10_REGISTER_GUARD_IMPL(MPS, Guard);
+struct MPSHooks : MPSHooksInterface {
+  bool hasMPS() const override { return true; }
+#else
+C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 struct CUDAHooks : CUDAHooksInterface {
   CUDAHooks(CUDAHooksArgs) {}
+#endif
   void init() const override {}
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
@@ -74,14 +95,19 @@ struct CUDAHooks : CUDAHooksInterface {
   const Generator& getDefaultGenerator(DeviceIndex) const override { return at::detail::getDefaultCPUGenerator(); }
   Generator getNewGenerator(DeviceIndex) const override { return at::detail::createCPUGenerator(); }
 };
+#ifdef APPLE
+REGISTER_MPS_HOOKS(MPSHooks);
+#else
 REGISTER_CUDA_HOOKS(CUDAHooks);
+#endif
 }  // namespace at
 static Tensor strided(IntArrayRef size, IntArrayRef stride, ScalarType type) {
-  return at::detail::empty_strided_generic(size, stride, &memory, c10::DispatchKeySet(DispatchKey::CUDA), type);
+  refuse_float64(type);
+  return at::detail::empty_strided_generic(size, stride, &memory, c10::DispatchKeySet(KEY), type);
 }
 // The same bytes, labelled as the CPU's.
 static Tensor host(const Tensor& t) {
-  if (!t.defined() || !t.is_cuda()) return t;
+  if (!t.defined() || !on_card(t)) return t;
   c10::Storage bytes({}, t.storage().nbytes(), DataPtr(t.storage().mutable_data(), Device(kCPU)),
                      c10::GetAllocator(kCPU), true);
   auto out =
@@ -91,9 +117,9 @@ static Tensor host(const Tensor& t) {
 }
 static bool large(const Tensor& t) { return sg_dry && t.defined() && t.numel() > sg_dry; }
 static Tensor& copy_to(Tensor& to, const Tensor& from, bool) {
-  sg_up += !from.is_cuda();
-  sg_down += !to.is_cuda();
-  if (!to.is_meta() && !(large(to) && to.is_cuda())) host(to).copy_(host(from));
+  sg_up += !on_card(from);
+  sg_down += !on_card(to);
+  if (!to.is_meta() && !(large(to) && on_card(to))) host(to).copy_(host(from));
   return to;
 }
 static Tensor card(const Tensor& t) {
@@ -140,7 +166,7 @@ static void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   bool dry = false, writes = false;
   for (size_t i = 0; i < n; i++)
     each(given[i], [&](const Tensor& t) {
-      TORCH_CHECK(!t.defined() || t.is_cuda() || !t.dim() || given[i].isOptionalTensorList(),
+      TORCH_CHECK(!t.defined() || on_card(t) || !t.dim() || given[i].isOptionalTensorList(),
                   "Expected all tensors to be on the same device, but ", schema.name(), " got ",
                   schema.arguments()[i].name(), " on ", t.device());
       auto alias = schema.arguments()[i].alias_info();
@@ -149,7 +175,7 @@ static void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       return t;
     });
   auto meta = [](const Tensor& t) {
-    return t.defined() && t.is_cuda() ? at::empty_strided(t.sizes(), t.strides(), t.options().device(kMeta)) : t;
+    return t.defined() && on_card(t) ? at::empty_strided(t.sizes(), t.strides(), t.options().device(kMeta)) : t;
   };
   if (dry && writes && schema.returns().empty()) return;
   for (auto& v : given)
@@ -163,7 +189,7 @@ static void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (size_t i = 0; i < n; i++)
     if (auto alias = schema.arguments()[i].alias_info(); alias && alias->isWrite() && given[i].isTensor()) {
       auto &ours = given[i].toTensor(), &theirs = sent[i].toTensor();
-      if (!ours.defined() || !ours.is_cuda()) continue;
+      if (!ours.defined() || !on_card(ours)) continue;
       if (ours.sizes() != theirs.sizes() || (!dry && ours.const_data_ptr() != theirs.const_data_ptr())) {
         resize_to(ours, theirs.sizes(), {});
         if (!dry) host(ours).copy_(theirs);
@@ -180,7 +206,8 @@ static void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 static Tensor empty_(IntArrayRef size, std::optional<ScalarType> type, std::optional<Layout>, std::optional<Device>,
                      std::optional<bool>, std::optional<MemoryFormat> form) {
-  return at::detail::empty_generic(size, &memory, c10::DispatchKeySet(DispatchKey::CUDA), c10::dtype_or_default(type),
+  refuse_float64(c10::dtype_or_default(type));
+  return at::detail::empty_generic(size, &memory, c10::DispatchKeySet(KEY), c10::dtype_or_default(type),
                                    form);
 }
 static Tensor strided_(IntArrayRef size, IntArrayRef stride, std::optional<ScalarType> type, std::optional<Layout>,
@@ -200,10 +227,10 @@ static Tensor& set_whole(Tensor& t, Storage bytes) {
   return set_(t, bytes, 0, {(int64_t)(bytes.nbytes() / t.itemsize())}, {});
 }
 extern "C" void sg_install() {
-  c10::SetAllocator(kCUDA, &memory);
-  auto& all = *new torch::Library(torch::Library::IMPL, "_", DispatchKey::CUDA, __FILE__, 0);
+  c10::SetAllocator(KIND, &memory);
+  auto& all = *new torch::Library(torch::Library::IMPL, "_", KEY, __FILE__, 0);
   all.fallback(torch::CppFunction::makeFromBoxedFunction<fallback>());
-  auto& m = *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, 0);
+  auto& m = *new torch::Library(torch::Library::IMPL, "aten", KEY, __FILE__, 0);
   m.impl("empty.memory_format", empty_);
   m.impl("empty_strided", strided_);
   m.impl("copy_", copy_to);
@@ -219,6 +246,6 @@ extern "C" void sg_install() {
 }
 // For ops whose generic form would look for a CUDA kernel inside.
 extern "C" void sg_on_cpu(const char* space, const char* name) {
-  (new torch::Library(torch::Library::IMPL, space, DispatchKey::CUDA, __FILE__, 0))
+  (new torch::Library(torch::Library::IMPL, space, KEY, __FILE__, 0))
       ->impl(name, torch::CppFunction::makeFromBoxedFunction<fallback>());
 }

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Annotated
 
+from tunecast import progress
 from tunecast.config.quants import QUANTS
 from tunecast.config.schema import Config
 from tunecast.engine import Facts, Keep, Run, Stage, step
@@ -147,7 +148,10 @@ class Fit(Stage[FitFacts]):
         if not (work := self.drafts / self.id).exists():
             with files.building(work) as fresh:
                 shutil.copyfile(self.plain.path, fresh / MODEL)
-        device, facts = hardware.Device.choose(self.device), FitFacts()
+        # Choosing codes takes millions of small operations, each of which is slower on MPS.
+        device, facts = hardware.Device.choose("cpu" if self.device in ("cpu", "mps") else "cuda"), FitFacts()
+        if device.type != hardware.Device.choose(self.device).type:
+            progress.say("  On a Mac, a fit runs on the CPU.")
         try:
             student = Student(self.merged.path, self.f16.path, self.trust_remote_code, device.type)
             draft = Draft(work / MODEL, self.plain.path)
@@ -155,7 +159,9 @@ class Fit(Stage[FitFacts]):
             patch.write(self.plain.path, work / MODEL, out / PATCH)
         except (Unfittable, torch.linalg.LinAlgError) as error:
             facts.problem = str(error).rstrip(".")
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not hardware.is_out_of_memory(error):
+                raise
             raise FitOutOfMemory(f"the fit ran out of memory on {device.type}") from error
         files.remove(work)
         return facts

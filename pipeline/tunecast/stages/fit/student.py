@@ -1,6 +1,7 @@
 """A torch model that computes as llama.cpp does with a quantized file, and whose block scales and norms can learn.
 
-A weight exists in float32 only while its module runs, so memory follows a layer, beside a byte for each code.
+A weight exists in float32 only while its module runs, so memory follows a layer, beside at most a byte for
+each code.
 """
 
 import functools
@@ -27,13 +28,30 @@ def kind_name(kind: int) -> str:
     return str(gguf.GGMLQuantizationType(kind).name)
 
 
+class Levels:
+    """The level of each code. On a GPU, evenly spaced ones of up to 4 bits lie two in a byte."""
+
+    def __init__(self, blocks: Blocks, device: str) -> None:
+        levels, codes = blocks.form.levels, blocks.codes().reshape(len(blocks.data), -1, RUN)
+        self._lowest = levels[0] if device != "cpu" and levels[-1] - levels[0] < 16 else None
+        if self._lowest is None:
+            held = numpy.array(levels, "int8")[codes]
+        else:
+            held = codes[..., : RUN // 2] | codes[..., RUN // 2 :] << 4
+        self._held = torch.from_numpy(held).to(device)
+
+    def float(self) -> torch.Tensor:
+        if self._lowest is None:
+            return self._held.float()
+        return torch.cat([self._held & 15, self._held >> 4], -1).float().add_(self._lowest)
+
+
 class Scaled:
     """Some rows of blocks, with fixed codes and a gain on each `d` and `dmin`."""
 
     def __init__(self, blocks: Blocks, rows: int, device: str) -> None:
-        levels = numpy.array(blocks.form.levels, "int8")[blocks.codes()].reshape(len(blocks.data), -1, RUN)
-        held = (levels, *blocks.steps_and_shifts(), blocks.factors())
-        self._levels, self._steps, self._shifts, self._factors = (torch.from_numpy(each).to(device) for each in held)
+        held, self._levels = (*blocks.steps_and_shifts(), blocks.factors()), Levels(blocks, device)
+        self._steps, self._shifts, self._factors = (torch.from_numpy(each).to(device) for each in held)
         self._rows, self.gain = rows, torch.zeros_like(self._factors, requires_grad=True)
         self.bits = sum(plane.bits for plane in blocks.form.planes)
 
@@ -47,7 +65,7 @@ class Scaled:
 
 class _Expand(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, levels: Any, slopes: Any, offsets: Any) -> Any:
+    def forward(ctx: Any, levels: Levels, slopes: Any, offsets: Any) -> Any:
         ctx.levels = levels
         return levels.float().mul_(slopes[..., None]).add_(offsets[..., None])
 
@@ -74,7 +92,11 @@ class Matrix:
             if learns and file.covers(part.tensor):
                 self.scaled[part.tensor] = Scaled(file.blocks(part), len(part.rows), self._device)
             else:
-                self._fixed[part.tensor] = file.values(part.tensor, part.rows).to(self._device)
+                # An embedding is needed only at the start of a pass, when the GPU has room.
+                only_looked_up = all(isinstance(each, torch.nn.Embedding) for each in self.users)
+                self._fixed[part.tensor] = file.values(part.tensor, part.rows).to(
+                    "cpu" if only_looked_up else self._device
+                )
         weights = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(file.tensors[self.parts[0].tensor].kind)][0]
         self.activation_block = weights if weights > 1 else 0
 
@@ -82,7 +104,7 @@ class Matrix:
         if part.tensor in self.scaled:
             return self.scaled[part.tensor].weight()
         if part.tensor in self._fixed:
-            return self._fixed[part.tensor]
+            return self._fixed[part.tensor].to(self._device)
         return self._f16.values(part.tensor, part.rows).to(self._device)
 
     def weight(self) -> torch.Tensor:

@@ -105,7 +105,7 @@ def base_model(run: Run, source: Source, tokenizer: Tokenizer, rehearsal: Rehear
     sizes = rehearsal.architecture.facts
     if run.works and source.model.weights(fetch=False).digest == UNKNOWN and not recorded.find_phase(run, 1, None):
         resources.check_disk(run.config, run.store, sizes, to_download=True)
-        resources.check_memory(run.config, sizes)
+        resources.check_memory(run.config, sizes, source.model_type)
     return untuned(run, source, tokenizer, None, rehearsal.architecture)
 
 
@@ -123,7 +123,7 @@ def train_phase(run: Run, phase: NumberedPhase, rows: Prepared, tuned: Tuned, to
     stage = _under_its_older_key(run, stage)
 
     def prepare() -> None:
-        resources.check_memory(config, tuned.architecture.facts)
+        resources.check_memory(config, tuned.architecture.facts, tuned.source.model_type)
         if not tuned.made:
             refuse_to_erase(run, tuned.source, tuned.architecture)
 

@@ -1,5 +1,7 @@
 """DPO, KTO and ORPO, on TRL's trainers."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +11,6 @@ from trl.experimental import orpo
 
 from tunecast import progress
 from tunecast.data.packed import Tokens
-from tunecast.model import packing
 from tunecast.stages.phase.trl_bridge import TrlBridge
 from tunecast.store import files
 
@@ -29,17 +30,22 @@ class WithReference(TrlBridge):
         steps = range(min(self.schedule.steps, self.schedule.steps_per_epoch))
         used, self._reference = [index for step in steps for index in self.schedule.samples(step)], {}
         self.model.eval()
-        for start in range(0, len(used), self.micro_batch):
-            progress.update("reference policy", start, len(used))
-            rows = [self.samples[index] for index in used[start : start + self.micro_batch]]
-            asked = [Tokens.of(row["prompt_ids"], ids) for row in rows for ids in self.answers(row).values()]
-            with torch.no_grad(), self.accelerator.autocast(), packing.attention_by_row(self.inner):
-                sums = iter(self.token_scores(asked).split([sum(each.trained) for each in asked]))
-            self._reference |= {
-                str(row["index"]): {name: next(sums).sum().item() for name in self.answers(row)} for row in rows
-            }
+        for indices in self.micro_batches(used):
+            progress.update("reference policy", len(self._reference), len(used))
+            rows = [self.samples[index] for index in indices]
+            asked = [(row["prompt_ids"], ids) for row in rows for ids in self.answers(row).values()]
+            sums = iter(self.memory.with_enough(functools.partial(self.answer_scores, asked)))
+            self._reference |= {str(row["index"]): {name: next(sums) for name in self.answers(row)} for row in rows}
         progress.close_bars()
         files.write_json(saved, self._reference)
+
+    def answer_scores(self, asked: Sequence[tuple[list[int], list[int]]]) -> list[float]:
+        """The log-probability of each answer, given its prompt."""
+        found = []
+        for part in self.micro_batches(list(itertools.starmap(Tokens.of, asked)), 2):
+            with torch.no_grad(), self.accelerator.autocast(), self.passes.open():
+                found += [each.sum() for each in self.token_scores(part).split([sum(row.trained) for row in part])]
+        return [each.item() for each in found]
 
     def example(self, row: dict[str, Any]) -> dict[str, Any]:
         raise NotImplementedError
@@ -94,6 +100,17 @@ class Kto(WithReference, trl.KTOTrainer):
     def example(self, row: dict[str, Any]) -> dict[str, Any]:
         ids = dict(zip(("completion_ids", "KL_completion_ids"), self.answers(row).values(), strict=False))
         return {"prompt_ids": row["prompt_ids"], "label": row["good"], **ids}
+
+    def gathered(self, rows: Sequence[Any], own: int) -> Sequence[Any]:
+        """The baseline is the mean over the step, where TRL would take it over each pass."""
+        if self.calculate_KL:
+            now = self.answer_scores([(row["prompt_ids"], self.answers(row)["ref_KL_logps"]) for row in rows[:own]])
+            before = (self._reference[str(row["index"])]["ref_KL_logps"] for row in rows[:own])
+            self._baseline = self.step_mean([new - old for new, old in zip(now, before, strict=True)])
+        return rows
+
+    def _compute_kl_logps(self, model: Any, batch: dict[str, Any]) -> torch.Tensor | None:
+        return batch["ref_KL_logps"] + self._baseline if self.calculate_KL else None
 
 
 class Orpo(TrlBridge, orpo.ORPOTrainer):

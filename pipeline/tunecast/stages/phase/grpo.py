@@ -9,7 +9,7 @@ import trl
 
 from tunecast import progress
 from tunecast.data.encode import Example
-from tunecast.model import inference, packing
+from tunecast.model import inference
 from tunecast.stages.phase.trl_bridge import TrlBridge
 from tunecast.tokenizer.chat import Chat
 
@@ -61,31 +61,41 @@ class Grpo(TrlBridge, trl.GRPOTrainer):
     def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> tuple[Any, ...]:
         aim, ours = self.objective, vars(self.inner).pop("forward")
         try:
-            with self.accelerator.autocast():
+            with torch.no_grad(), self.accelerator.autocast(), self.passes.adapter_fixed():
                 limits = [aim.max_tokens] * len(prompt_ids)
                 return inference.generate(self.inner.eval(), prompt_ids, limits, aim.stops, aim.temperature), None, None
         finally:
             self.inner.train().forward = ours
 
-    def gathered(self, rows: Sequence[Any]) -> Any:
-        """Generating needs the model's own attention, so it comes before the pass."""
-        asked = [{"prompt": str(row["index"])} for row in rows for _ in range(self.objective.generations)]
+    def gathered(self, rows: Sequence[Any], own: int) -> Sequence[Any]:
+        """For each prompt, its answers and their advantages. Generating needs the model's own attention."""
+        count = self.objective.generations
         self.beta = 0.0
-        batch = self._generate_and_score_completions(asked)
+        batch = self._generate_and_score_completions(
+            [{"prompt": str(row["index"])} for row in rows for _ in range(count)]
+        )
         self.beta = self.objective.beta
-        if self.beta:
+        del batch["num_items_in_batch"]
+        groups = [
+            {name: each[at * count : (at + 1) * count] for name, each in batch.items()} for at in range(len(rows))
+        ]
+        self._tokens_per_prompt = self.step_mean([int(each["completion_mask"].sum()) for each in groups[:own]])
+        for group in groups if self.beta else ():
             ids, mask = (
-                torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask")
+                torch.cat([group[f"prompt_{part}"], group[f"completion_{part}"]], 1) for part in ("ids", "mask")
             )
-            with torch.no_grad(), self._reference_policy(), packing.attention_by_row(self.inner):
+            with torch.no_grad(), self._reference_policy(), self.passes.open():
                 scored = self._get_per_token_logps_and_entropies(
-                    self.model, ids, mask, batch["completion_ids"].shape[1]
+                    self.model, ids, mask, group["completion_ids"].shape[1]
                 )
-            batch["ref_per_token_logps"] = scored[0]
-        return batch
+            group["ref_per_token_logps"] = scored[0]
+        return groups
 
-    def summed(self, model: Any, rows: Any) -> torch.Tensor:
-        return self.compute_loss(model, rows) * len(rows["advantages"]) / self.objective.generations
+    def summed(self, model: Any, rows: Sequence[Any]) -> torch.Tensor:
+        batch = {name: torch.cat([group[name] for group in rows]) for name in rows[0]}
+        # DAPO divides by the tokens of the whole step, of which this is the pass's share.
+        tokens = self._tokens_per_prompt * len(rows) * self.accelerator.num_processes
+        return self.compute_loss(model, batch | {"num_items_in_batch": torch.tensor(tokens)}) * len(rows)
 
     @contextlib.contextmanager
     def _reference_policy(self) -> Iterator[None]:

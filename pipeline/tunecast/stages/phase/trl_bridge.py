@@ -10,7 +10,6 @@ import torch
 
 from tunecast.data.packed import Tokens
 from tunecast.stages.phase.rows import ITEMS
-from tunecast.stages.train import loss
 from tunecast.stages.train.job import Job
 from tunecast.stages.train.trainer import StepMixin
 
@@ -36,6 +35,7 @@ class Items:
 
 class TrlBridge(StepMixin):
     read = Items
+    tokens = staticmethod(lambda row: Tokens.of(row["prompt_ids"], row.get("answer_ids", [])))
     placeholder: dict[str, Any] = {"prompt": "a"}
     """TRL looks at a first row to tell what kind of dataset it has."""
 
@@ -54,7 +54,7 @@ class TrlBridge(StepMixin):
         return dataset
 
     def token_scores(self, rows: Sequence[Tokens]) -> torch.Tensor:
-        return -loss.token_losses(self.inner, rows, self.share, temperature=self.objective.temperature or 1)
+        return -self.passes.token_losses(rows, self.objective.temperature or 1)
 
     def forward(self, input_ids: Any, attention_mask: Any, labels: Any, **_: Any) -> Any:
         """As TRL's fused head answers: each next token's log-probability, or 0 where it has no label."""
@@ -66,6 +66,12 @@ class TrlBridge(StepMixin):
         zeros = torch.zeros(wanted[:, 1:].shape, device=wanted.device)
         found = zeros.masked_scatter(wanted[:, 1:], self.token_scores(rows))
         return types.SimpleNamespace(log_probs=found, entropy=zeros, mean_logits=zeros, is_top1=zeros.bool())
+
+    def step_mean(self, values: Sequence[float]) -> float:
+        """Over the rows of all processes, given one value for each of this one's."""
+        sums = torch.tensor([sum(values), len(values)], dtype=torch.float32, device=self.args.device)
+        total, count = self.accelerator.reduce(sums, "sum").tolist()
+        return float(total / count)
 
     def size(self, rows: Sequence[Any]) -> int:
         return len(rows)

@@ -26,6 +26,7 @@ from tunecast.stages.adapter import take_in
 from tunecast.stages.adapter.shapes import CheckAdapterShapes
 from tunecast.stages.data import Data, image_processor_of
 from tunecast.stages.rehearse.miniature import ExportMiniature, RunMiniature, Shrink, TrainOptions, refusal
+from tunecast.stages.rehearse.programs import try_programs
 from tunecast.stages.source import Source
 from tunecast.stages.stamp import Serving
 from tunecast.stages.tokenizer import Tokenizer
@@ -49,8 +50,9 @@ def rehearse(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None) 
     """Several steps under one name, so that in a plan what follows waits only for the part that it uses."""
     architecture = _build(run, source)
     vocabulary = _prove(run, source, tokenizer, architecture)
-    _try_miniature(run, source)
+    exported = _try_miniature(run, source)
     _try_images(run, source, tokenizer, data)
+    _try_programs(run, exported, architecture)
     _serve(run, tokenizer, vocabulary, data)
     return Rehearsal(architecture, vocabulary)
 
@@ -99,7 +101,7 @@ def _build_advice(run: Run) -> str:
 
 
 @step("preflight", when=lambda config: config.verify.rehearse)
-def _try_miniature(run: Run, source: Source) -> None:
+def _try_miniature(run: Run, source: Source) -> Content | None:
     config, tools, settings = run.config, run.tools, run.config.train.recipe()
     modules = tuple(settings.target_modules), tuple(settings.modules_to_save)
     tuning = (
@@ -110,7 +112,7 @@ def _try_miniature(run: Run, source: Source) -> None:
     copy = run.obtain(Shrink(source.model_config, config.trust_remote_code)).part()
     exported = run.obtain(ExportMiniature(copy, config.trust_remote_code, tuning, tools.converter))
     if not exported.facts.built:
-        return
+        return None
 
     def problem(runtime: Runtime) -> str | None:
         return run.obtain(RunMiniature(exported.part(), runtime)).facts.problem
@@ -125,6 +127,13 @@ def _try_miniature(run: Run, source: Source) -> None:
             f"The file needs a recent llama.cpp, and is checked with {tools.runtime.version}: {found.rstrip('.')}. "
             "Expect Ollama 0.24 and older not to run it either. `tunecast ollama` tries it in yours."
         )
+    return exported.part()
+
+
+@step("preflight")
+def _try_programs(run: Run, exported: Content | None, architecture: Made[Sizes]) -> None:
+    if exported:
+        try_programs(run, exported, architecture.facts)
 
 
 @step("preflight")

@@ -155,18 +155,19 @@ class ExportMiniature(Stage[CopyFacts]):
         """One large step, with the real training's layers and loss."""
         import torch
 
-        from tunecast.model import lora, packing
-        from tunecast.stages.train import fused, loss
+        from tunecast.model import lora
+        from tunecast.stages.train.passes import CodePath, Passes
 
         assert self.tuning
         lists: Any = {name: list(getattr(self.tuning, name)) for name in ("target_modules", "modules_to_save")}
         adapted = lora.attach(model, Recipe(rank=4, alpha=8, use_dora=self.tuning.use_dora, **lists), {}, [])
         rows = [row, Tokens.of(row.ids[:5], row.ids[-4:])]
+        passes = Passes(adapted, CodePath.PLAIN)
         with torch.no_grad():
-            own = sum(loss.padded_loss(model, [each]) for each in rows)
-        fused.fuse(adapted)
-        with packing.attention_by_row(model):
-            (ours := loss.packed_loss(model, rows, share=True)).backward()
+            own = sum(passes.token_losses([each]).sum() for each in rows)
+        passes.take(CodePath.FAST)
+        with passes.open():
+            (ours := passes.token_losses(rows).sum()).backward()
         torch.testing.assert_close(ours.detach(), own, atol=0, rtol=0.001)
         for name, parameter in adapted.named_parameters():
             if parameter.grad is not None:
@@ -211,7 +212,7 @@ class MiniatureFacts(Facts):
 
 
 class RunMiniature(Stage[MiniatureFacts]):
-    """Holds the copy's GGUF, in one runtime, against what transformers predicts."""
+    """Holds the copy's GGUF, in one runtime on the CPU, against what transformers predicts."""
 
     kind = "trial-run"
     light = True
@@ -220,16 +221,22 @@ class RunMiniature(Stage[MiniatureFacts]):
     runtime: Runtime
 
     def run(self, out: Path, log: Path) -> MiniatureFacts:
-        expected = files.read_json(self.exported.path / "expected.json")
-        ids, errors = expected["ids"], []
-        try:
-            with serve(self.runtime, self.exported.path / MODEL, log, len(ids), options=["-t", 1, "-ngl", 0]) as server:
-                found = logprobs(server, ids[:PROMPT], ids[PROMPT:])
-        except Refused as refused:
-            return MiniatureFacts(problem=f"{self.runtime.version} fails on it: {refused}")
-        for ours, tokens, theirs in zip(expected["scores"], found.top_ids, found.log_probabilities, strict=True):
-            gaps = [ours[token] - score for token, score in zip(tokens, theirs, strict=True) if score > LEAST_COMPARED]
-            errors.append(statistics.pstdev(gaps) / statistics.pstdev(ours) if len(gaps) > 1 else 1)
-        error = statistics.median(errors)
-        differs = f"its logits in {self.runtime.version} are {error:.1%} off those in transformers"
-        return MiniatureFacts(problem=None if error <= MOST_ERROR else differs, error=round(error, 5))
+        return compare_logits(self.runtime.on_cpu(), self.exported.path, log, MOST_ERROR)
+
+
+def compare_logits(runtime: Runtime, exported: Path, log: Path, most_error: float) -> MiniatureFacts:
+    expected = files.read_json(exported / "expected.json")
+    ids, errors = expected["ids"], []
+    try:
+        with serve(runtime, exported / MODEL, log, len(ids), options=["-t", 1]) as server:
+            found = logprobs(server, ids[:PROMPT], ids[PROMPT:])
+    except Refused as refused:
+        return MiniatureFacts(problem=f"{runtime.version} fails on it: {refused}")
+    if server.on_gpu != runtime.uses_gpu():
+        return MiniatureFacts(problem=f"{runtime.version} cannot load it there")
+    for ours, tokens, theirs in zip(expected["scores"], found.top_ids, found.log_probabilities, strict=True):
+        gaps = [ours[token] - score for token, score in zip(tokens, theirs, strict=True) if score > LEAST_COMPARED]
+        errors.append(statistics.pstdev(gaps) / statistics.pstdev(ours) if len(gaps) > 1 else 1)
+    error = statistics.median(errors)
+    differs = f"its logits in {runtime.version} are {error:.1%} off those in transformers"
+    return MiniatureFacts(problem=None if error <= most_error else differs, error=round(error, 5))

@@ -50,7 +50,7 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
 
     def prepare() -> None:
         resources.check_disk(config, run.store, architecture.facts, stage().base.digest == UNKNOWN)
-        resources.check_memory(config, architecture.facts)
+        resources.check_memory(config, architecture.facts, source.model_type)
         resources.check_trackers(config)
         source.model.weights(fetch=True)
         expect_checks(run, architecture, data)

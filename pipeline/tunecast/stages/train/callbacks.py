@@ -34,6 +34,14 @@ class Divergence(transformers.TrainerCallback):
             )
 
 
+class Begun(transformers.TrainerCallback):
+    def __init__(self, resumed: bool) -> None:
+        self.stepped = resumed
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.stepped = True
+
+
 class KeepBest(transformers.TrainerCallback):
     """The best weights so far travel with each checkpoint. It must come before the callback that seals them."""
 

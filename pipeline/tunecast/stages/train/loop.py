@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,15 @@ import torch
 import transformers
 
 from tunecast import progress
+from tunecast.data.packed import Tokens
 from tunecast.errors import InputError, StageError
 from tunecast.model import hardware, loading, lora
 from tunecast.model.hardware import Device
-from tunecast.stages.train import callbacks, checkpoints, cpu_contention, fused, neftune, sharding
+from tunecast.stages.train import callbacks, checkpoints, cpu_contention, first_step, neftune, sharding
+from tunecast.stages.train.first_step import Choice
 from tunecast.stages.train.job import Job, Schedule
+from tunecast.stages.train.memory_use import MemoryUse, NoRoom, no_room
+from tunecast.stages.train.passes import CodePath, Passes
 from tunecast.stages.train.trainer import Trainer
 from tunecast.stages.train.watcher import Watcher
 from tunecast.store import files
@@ -25,24 +29,47 @@ HELD_OUT_LOSSES = 4
 
 
 def train(job: Job, out: Path, more_callbacks: tuple[Any, ...] = ()) -> None:
-    """Write `adapter/` and `training.json` into `out`."""
-    recipe, machine = job.recipe, job.machine
+    """Write `adapter/` and `training.json` into `out`. A training that cannot begin on the GPU takes the CPU."""
     hardware.reuse_freed_memory()
     resumed = checkpoints.last_whole(job.checkpoints) if os.environ.get("RANK", "0") == "0" else None
+    device = _device(job, resumed[1] if resumed else None)
+    begun = callbacks.Begun(bool(resumed and resumed[1]["device"] != "cpu"))
+    try:
+        return _train(job, out, device, resumed, (*more_callbacks, begun))
+    except (NoRoom, RuntimeError) as error:
+        if not (isinstance(error, NoRoom) or hardware.is_out_of_memory(error)):
+            raise
+        refusal = str(error if isinstance(error, NoRoom) else no_room(device, "Choose a smaller model"))
+    hardware.release_gpu_memory()
+    machine, cpu = job.machine, Device.choose("cpu", job.recipe.precision)
+    if not (device.is_gpu and machine.processes * machine.nodes == 1 and _fits(job, cpu)):
+        raise StageError(refusal)
+    if begun.stepped or machine.device != "auto":
+        raise StageError(f"{refusal} Or set train.device=cpu to go on from the last checkpoint, far more slowly.")
+    moved = "The model does not fit on the GPU, so it is trained on the CPU, which is far slower."
+    progress.say(f"  Warning: {moved}")
+    return _train(job, out, cpu, resumed, more_callbacks, [moved])
+
+
+def _train(
+    job: Job, out: Path, device: Device, resumed: Any, more_callbacks: tuple[Any, ...], warnings: Sequence[str] = ()
+) -> None:
+    recipe, machine = job.recipe, job.machine
     kind = job.objective.trainer if job.objective else Trainer
     samples = kind.read(job)
     schedule = Schedule(recipe, len(samples))
-    device = _device(job, resumed[1] if resumed else None)
     arguments = _arguments(kind, job, schedule.steps, device)
     resumed, device = _agree((resumed, device))
-    skipped = resumed[1]["skipped_steps"] if resumed else 0
-    facts = {"device": device.type, "precision": device.precision, "skipped_steps": skipped}
     model = _model(job, device, arguments.device)
-    inner = model.get_base_model()
-    wanted = machine.gradient_checkpointing and not machine.fsdp
-    tokens = samples.longest * recipe.batch_size
-    if wanted and (machine.gradient_checkpointing is True or _needs_checkpointing(inner, tokens, device)):
-        inner.gradient_checkpointing_enable({"use_reentrant": False})
+    passes = Passes(model, CodePath.PLAIN, machine.fsdp)
+    memory = MemoryUse(passes.model, device, machine, recipe.batch_size, samples.longest)
+    first_rows = [kind.tokens(samples[index]) for index in schedule.samples(0)]
+    earlier = resumed[1] if resumed else {}
+    choice = _choose_path(job, passes, first_rows, device, earlier)
+    passes.take(choice.path)
+    facts: dict[str, Any] = {"device": device.type, "precision": device.precision, "path": choice.path}
+    facts["skipped_steps"] = earlier.get("skipped_steps", 0)
+    facts["warnings"] = list(dict.fromkeys([*earlier.get("warnings", ()), *warnings, *choice.problems]))
     looks = HELD_OUT_LOSSES * (2 if recipe.keep_best else 1)
     eval_steps = max(1, schedule.steps // looks) if machine.eval_steps is None else machine.eval_steps
     watcher = Watcher(job.held_out, eval_steps, machine.checkpoint_minutes * 60, facts)
@@ -54,6 +81,8 @@ def train(job: Job, out: Path, more_callbacks: tuple[Any, ...] = ()) -> None:
         job,
         samples,
         schedule,
+        passes,
+        memory,
         model=model,
         args=arguments,
         processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(job.tokenizer),
@@ -65,6 +94,7 @@ def train(job: Job, out: Path, more_callbacks: tuple[Any, ...] = ()) -> None:
         progress.say(
             f"  {schedule.steps} steps on {len(samples):,} samples, {facts['device']}, {facts['precision']}{start}"
         )
+        progress.say(f"  {' '.join([*choice.problems, choice.reason])}")
     trainer.prepare()
     with _on_signal(watcher.stop), contextlib.closing(contention):
         trainer.train(resume_from_checkpoint=str(resumed[0]) if resumed else None)
@@ -83,12 +113,33 @@ def _device(job: Job, resumed: dict[str, Any] | None) -> Device:
     )
     if wanted == "cuda" and not device.is_gpu:
         raise InputError("train.device is cuda, but torch sees no GPU. In Colab: Runtime > Change runtime type.")
+    if wanted == "mps" and not device.is_gpu:
+        raise InputError("train.device is mps, which needs Apple silicon and an arm64 build of Python and torch.")
+    if device.type == "mps" and job.machine.processes * job.machine.nodes > 1:
+        raise InputError("MPS trains in one process. Take out train.processes and train.nodes.")
     if resumed and resumed["device"] != "cpu" and not device.is_gpu and wanted == "auto":
         raise InputError(
             "This training began on a GPU, and now there is none. Connect to a GPU and run the same command, "
             "or set train.device=cpu to carry on here, which is far slower."
         )
     return device
+
+
+def _fits(job: Job, cpu: Device) -> bool:
+    shape = loading.skeleton(job.model.base.weights.path, job.model.base.trust_remote_code)
+    return bool(sum(each.numel() for each in shape.parameters()) * cpu.dtype.itemsize * 1.25 < cpu.free_memory())
+
+
+def _choose_path(job: Job, passes: Passes, rows: list[Tokens], device: Device, earlier: dict[str, Any]) -> Choice:
+    if job.machine.fast is True:
+        return Choice(first_step.fast_paths(device)[0], "The fast path is used, as train.fast asks.")
+    if job.machine.fast is False:
+        return Choice(CodePath.PLAIN, "The plain path is used, as train.fast asks.")
+    # Another card may have taken the first one's place, so only a CPU goes by its earlier choice.
+    if not device.is_gpu and (earlier.get("device"), earlier.get("precision")) == ("cpu", device.precision):
+        path = CodePath(earlier.get("path", CodePath.FAST))
+        return Choice(path, f"The {path} path is used, as before.")
+    return first_step.choose(passes, rows, device, _agree)
 
 
 def _agree(value: Any) -> Any:
@@ -135,21 +186,11 @@ def _model(job: Job, device: Device, place: torch.device) -> Any:
     model = lora.resume(model, start.path) if start else lora.attach(model, job.recipe, job.new_tokens, job.markers)
     if shards:
         shards.adapt(model)
-    fused.fuse(model)
     for module in model.modules():
         # PEFT would copy each layer's input to float32, only for autocast to copy it back.
         if hasattr(module, "cast_input_dtype_enabled") and dtype != torch.float32 and not job.recipe.use_dora:
             module.cast_input_dtype_enabled = False
     return model
-
-
-def _needs_checkpointing(model: Any, tokens: int, device: Device) -> bool:
-    config = model.config.get_text_config()
-    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    values = tokens * config.num_hidden_layers * (12 * config.hidden_size + 4 * inner)
-    # The count is high for fused layers, and one process on a GPU recovers if it is too low.
-    share = 0.85 if device.is_gpu and not torch.distributed.is_initialized() else 0.6
-    return bool(values * device.dtype.itemsize > share * device.free_memory())
 
 
 @contextlib.contextmanager
@@ -174,6 +215,6 @@ def _save(trainer: Any, out: Path, facts: dict[str, Any]) -> None:
         curves = {key: [(each["step"], each[key]) for each in history if key in each] for key in ("loss", "eval_loss")}
         more = {
             "reward": [(each["step"], each["reward"]) for each in history if "reward" in each],
-            "warnings": trainer.warnings(),
+            "warnings": [*facts.pop("warnings"), *trainer.warnings()],
         }
         files.write_json(out / "training.json", facts | curves | {name: each for name, each in more.items() if each})

@@ -38,10 +38,6 @@ class _FrozenHead(torch.autograd.Function):
         return torch.cat(ctx.grads).float() * (grad[:, None] * ctx.scale), None, None, None, None
 
 
-def packed_loss(model: Any, rows: Sequence[Tokens], share: bool, sharded: bool = False) -> torch.Tensor:
-    return token_losses(model, rows, share, sharded).sum()
-
-
 def token_losses(
     model: Any, rows: Sequence[Tokens], share: bool, sharded: bool = False, temperature: float = 1
 ) -> torch.Tensor:
@@ -52,8 +48,7 @@ def token_losses(
     try:
         hidden = packing.hidden_states(model, rows, share, one_pass=sharded)
     except head.Inseparable:
-        logits = padded.own_logits(model, rows) / temperature
-        return functional.cross_entropy(logits, padded.labels(rows, model.device), reduction="none")
+        return plain_token_losses(model, rows, temperature)
     wanted, layer = padded.labels(rows, model.device), model.get_output_embeddings()
     chunk = max(128, LOGITS_PER_CHUNK // model.config.get_text_config().vocab_size)
     if type(layer) is torch.nn.Linear and layer.bias is None and not layer.weight.requires_grad:
@@ -70,6 +65,8 @@ def token_losses(
     return torch.cat([checkpoint(chunk_loss, *pair, use_reentrant=False) for pair in pairs])
 
 
-def padded_loss(model: Any, rows: Sequence[Tokens]) -> torch.Tensor:
-    """By the model's own forward and head."""
-    return functional.cross_entropy(padded.own_logits(model, rows), padded.labels(rows, model.device), reduction="sum")
+def plain_token_losses(model: Any, rows: Sequence[Tokens], temperature: float = 1) -> torch.Tensor:
+    """By the model's own forward and head, on padded rows."""
+    passes = [[row] for row in rows] if hasattr(model, "image_processor") else [rows]
+    logits = torch.cat([padded.own_logits(model, each) for each in passes]) / temperature
+    return functional.cross_entropy(logits, padded.labels(rows, model.device), reduction="none")

@@ -1,7 +1,6 @@
 """TRL's trainer, with our batches and loss. It keeps the optimizer, schedule, callbacks, saving and resuming."""
 
 import contextlib
-import gc
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,9 +12,11 @@ import trl
 from tunecast import progress
 from tunecast.data.packed import Packed, Tokens
 from tunecast.errors import StageError
-from tunecast.model import packing
-from tunecast.stages.train import callbacks, loss
+from tunecast.model import hardware
+from tunecast.stages.train import callbacks
 from tunecast.stages.train.job import Job, Schedule
+from tunecast.stages.train.memory_use import MemoryUse
+from tunecast.stages.train.passes import Passes
 
 if TYPE_CHECKING:
     from transformers import Trainer as Upstream
@@ -29,19 +30,18 @@ FIRST_LOSS_SCALE, STEPS_TO_DOUBLE = 2.0**9, 200
 class StepMixin(Upstream):
     """One of its steps is a whole effective batch, which it takes in as many micro-batches as memory needs.
 
-    It goes before one of TRL's trainers among a class's bases. That class says how to `read` its rows, the `size` of
-    some of them, and their loss, `summed` over that size.
+    It goes before one of TRL's trainers among a class's bases. That class says how to `read` its rows, the `tokens` of
+    one, the `size` of some of them, and their loss, `summed` over that size.
     """
 
-    def __init__(self, job: Job, samples: Any, schedule: Schedule, **options: Any):
+    def __init__(self, job: Job, samples: Any, schedule: Schedule, passes: Passes, memory: MemoryUse, **options: Any):
         # On a packed base TRL casts the adapter to bf16, in which small updates are rounded away.
         precise = [(each, each.data) for each in options["model"].parameters() if each.requires_grad]
         super().__init__(**options)
         for parameter, values in precise:
             parameter.data = values
         self.samples, self.schedule, self.sharded = samples, schedule, job.machine.fsdp
-        self.micro_batch, self.may_checkpoint = job.recipe.batch_size, bool(job.machine.gradient_checkpointing)
-        self.inner, self.share = self.model.get_base_model(), not _has_dropout(self.model)
+        self.passes, self.memory, self.inner = passes, memory, passes.model
         # Ours is the model's own forward, so that DDP's wrapper and autocast see it.
         self.inner.forward = self.forward
         if self.args.fp16:
@@ -52,8 +52,16 @@ class StepMixin(Upstream):
     def prepare(self) -> None:
         """Called with the model as the job found it, before any checkpoint is loaded."""
 
-    def gathered(self, rows: Sequence[Any]) -> Any:
+    def gathered(self, rows: Sequence[Any], own: int) -> Sequence[Any]:
+        """For each of this process's rows, what `summed` takes. Rows after the first `own` only fill up its share.
+
+        Whatever a loss takes over the whole step is found here, so that it does not depend on the micro-batch.
+        """
         return rows
+
+    def micro_batches(self, rows: Sequence[Any], per_row: int = 1) -> list[Sequence[Any]]:
+        size = self.memory.micro_batch * per_row
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def warnings(self) -> list[str]:
         return []
@@ -75,34 +83,26 @@ class StepMixin(Upstream):
         rows = [self.samples[index] for index in self.schedule.samples(step)]
         if not self.inner.training:
             model.train()
-        while True:
-            try:
-                return self._accumulate(model, rows, step)
-            except torch.OutOfMemoryError:
-                self._use_less_memory()
-            # Outside the handler, where the traceback no longer holds the failed pass's tensors.
-            model.zero_grad()
-            gc.collect()
-            torch.cuda.empty_cache()
+        return self.memory.with_enough(lambda: self._accumulate(model, rows, step))
 
     def _accumulate(self, model: Any, rows: list[Any], step: int) -> torch.Tensor:
         rank, processes = self.accelerator.process_index, self.accelerator.num_processes
         torch.manual_seed((self.args.seed * 1_000_003 + step) * processes + rank)
         # Processes average their gradients, so each weighs its tokens by their number.
         weight = processes / self.size(rows)
-        ours = rows[rank::processes]
+        ours, share = rows[rank::processes], math.ceil(len(rows) / processes)
+        # A process with fewer rows than another still takes part in every exchange.
+        items = self.gathered(ours + rows[:1] * (share - len(ours)), len(ours))
+        parts, count = self.micro_batches(items[: len(ours)]), len(self.micro_batches(items))
         total = torch.zeros((), device=self.args.device)
-        passes = math.ceil(len(rows) / processes / self.micro_batch)
-        for number in range(passes):
-            part = ours[number * self.micro_batch : (number + 1) * self.micro_batch]
-            local = number < passes - 1
-            # A process with no rows left still takes part in the exchange.
-            batch = self.gathered(part or rows[:1])
+        for number in range(count):
+            part, counts = (parts[number], weight) if number < len(parts) else (items[-1:], 0)
             with (
-                self.accelerator.no_sync(model) if local else contextlib.nullcontext(),
-                packing.attention_by_row(self.inner),
+                self.accelerator.no_sync(model) if number < count - 1 else contextlib.nullcontext(),
+                self.passes.open(),
             ):
-                value = self.summed(model, batch) * (weight if part else 0)
+                with self.memory.forward_pass():
+                    value = self.summed(model, part) * counts
                 self.accelerator.backward(value)
             total += value.detach()
         if not total.isfinite():
@@ -118,23 +118,10 @@ class StepMixin(Upstream):
             return f"The {what}. Likely cause: the base weights give NaN before any training."
         return f"Training diverged: the {what}, so lower train.learning_rate. {callbacks.blame_rate(self.args)}"
 
-    def _use_less_memory(self) -> None:
-        alone = self.accelerator.num_processes == 1
-        if self.micro_batch > 1 and alone:
-            self.micro_batch = math.ceil(self.micro_batch / 2)
-            progress.say(f"Out of memory: now {self.micro_batch} row(s) at a time, with the same effective batch.")
-        elif self.may_checkpoint and not self.inner.is_gradient_checkpointing and alone:
-            self.inner.gradient_checkpointing_enable({"use_reentrant": False})
-            progress.say("Out of memory: gradient checkpointing is now on.")
-        else:
-            fix = "Lower train.max_length, or choose a smaller model"
-            if self.micro_batch > 1:
-                fix = "Halve train.batch_size and double train.gradient_accumulation_steps, which keeps the checkpoints"
-            raise StageError(f"The GPU ran out of memory. {fix}.")
-
 
 class Trainer(StepMixin, trl.SFTTrainer):
     read = staticmethod(lambda job: Packed(job.samples))
+    tokens = staticmethod(lambda row: row)
 
     def __init__(self, *shared_arguments: Any, **options: Any):
         rows = datasets.Dataset.from_dict({"step": [0]})
@@ -145,7 +132,7 @@ class Trainer(StepMixin, trl.SFTTrainer):
         return trl.SFTConfig(dataset_kwargs={"skip_prepare_dataset": True}, **shared)
 
     def forward(self, rows: Sequence[Tokens], **_: Any) -> torch.Tensor:
-        return loss.packed_loss(self.inner, rows, self.share, sharded=self.sharded)
+        return self.passes.token_losses(rows).sum()
 
     def size(self, rows: Sequence[Tokens]) -> int:
         return sum(sum(row.trained[1:]) for row in rows)
@@ -157,21 +144,14 @@ class Trainer(StepMixin, trl.SFTTrainer):
     def held_out_loss(self, rows: Sequence[Tokens]) -> float | None:
         """None when memory runs out, as a point on a curve is not worth the training."""
         self.model.eval()
-        parts = (rows[start : start + self.micro_batch] for start in range(0, len(rows), self.micro_batch))
         try:
-            with packing.attention_by_row(self.inner):
-                total = sum(float(self.model_wrapped(rows=part)) for part in parts)
-        except torch.OutOfMemoryError:
-            if self.sharded:
+            with self.passes.open():
+                total = sum(float(self.model_wrapped(rows=part)) for part in self.micro_batches(rows))
+        except RuntimeError as error:
+            if self.sharded or not hardware.is_out_of_memory(error):
                 raise
             progress.say("Out of memory: this held-out loss is left out.")
             return None
         finally:
             self.model.train()
         return total / self.size(rows)
-
-
-def _has_dropout(model: Any) -> bool:
-    in_layers = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
-    config = model.config.get_text_config()
-    return in_layers or any(getattr(config, name, 0) for name in ("attention_dropout", "router_jitter_noise"))

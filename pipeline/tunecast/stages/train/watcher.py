@@ -16,7 +16,7 @@ from tunecast.stages.train import checkpoints
 
 class Watcher(transformers.TrainerCallback):
     def __init__(self, held_out: Sequence[Tokens], eval_steps: int, save_seconds: float, facts: dict[str, Any]):
-        """`facts` travel with each checkpoint: the device, the precision and the count of skipped steps."""
+        """`facts` travel with each checkpoint: the device, precision and path, the skipped steps and the warnings."""
         self.held_out, self.eval_steps, self.save_seconds, self.facts = held_out, eval_steps, save_seconds, facts
         self.trainer: Any = None
         self.asked_to_stop = False
