@@ -20,6 +20,8 @@ def reason(inputs: dict[str, Any], earlier: Artifact | None) -> str:
     if earlier is None:
         return "first run"
     before = earlier.manifest.inputs
+    if before.get("stage revision") != inputs.get("stage revision"):
+        return "this version of Tunecast makes it in another way"
     return "; ".join(
         dict.fromkeys(_change(name, before.get(name), inputs.get(name)) for name in changed(before, inputs))
     )

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from tunecast.engine import Facts, Made, Run, Stage
 from tunecast.evaluation.answers import ANSWERS, DRAFT, Answer, Query, read_answers, write_answers
@@ -85,6 +85,8 @@ def stop_tokens(chat: Chat, in_rows: Sequence[int]) -> list[int]:
 @dataclass(frozen=True)
 class Evaluate:
     """Makes `answers.jsonl.gz`. Answers are kept as they come, so a stage that is stopped goes on from there."""
+
+    revision: ClassVar[int] = 2
 
     eval_set: EvalSet
     _: dataclasses.KW_ONLY
