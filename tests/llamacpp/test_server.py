@@ -17,7 +17,8 @@ def test_a_server_that_ends_without_a_word_is_asked_again(tools, gguf, tmp_path,
     # The real program is repeated until it speaks, so that only the planted starts are silent.
     real = shlex.quote(str(tools.runtime.program("llama-server")))
     program.write_text(
-        f'#!/bin/sh\necho >> starts\n[ "$(wc -l < starts)" -gt {silent_starts} ] || exit 1\n'
+        '#!/bin/sh\n[ "$1" = --list-devices ] && exit\n'
+        f'echo >> starts\n[ "$(wc -l < starts)" -gt {silent_starts} ] || exit 1\n'
         f'until {real} "$@" 2>&1 | grep -i error; do :; done; exit 1\n'
     )
     program.chmod(0o755)

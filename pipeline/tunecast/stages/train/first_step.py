@@ -17,7 +17,8 @@ from tunecast.stages.train.passes import CodePath, Passes
 from tunecast.vision.image_processor import has_images
 
 TOKENS = (512, 128, 32)
-"""In the step, by what memory allows. The plain path makes logits for every token."""
+"""In the step, by what memory allows. The plain path makes logits for every token. A CPU skips the first, which
+would need more memory than the training does, and there running out is no error that can be caught."""
 LONGEST_ROW = 256
 MOST_DIFFERENCE = {"fp32": 0.02, "fp16": 0.15, "bf16": 0.4}
 """Of the gradients, as a part of their length. docs/performance.md has what rounding alone gives."""
@@ -56,7 +57,7 @@ def fast_paths(device: Device) -> list[CodePath]:
 def choose(passes: Passes, rows: Sequence[Tokens], device: Device, agree: Callable[[Any], Any]) -> Choice:
     """`agree` gives every process the first one's value. The model is left as it was."""
     with _without_dropout(passes.model), _with_a_working_adapter(passes.model):
-        for tokens in TOKENS:
+        for tokens in TOKENS if device.is_gpu else TOKENS[1:]:
             try:
                 return _compare(passes, _openings(rows, tokens), device, agree)
             except RuntimeError as error:
