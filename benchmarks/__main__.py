@@ -3,7 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import card, export, fitting, large, phases, small, training
+from benchmarks import audit, card, export, fitting, large, phases, small, training
 
 BENCHMARKS = {
     "train": training.short_rows,
@@ -21,6 +21,7 @@ BENCHMARKS = {
     "export-8b": large.export,
     "verify": small.verify,
     "rows": small.rows,
+    "audit": audit.audit,
 }
 
 for name in sys.argv[1:] or BENCHMARKS:

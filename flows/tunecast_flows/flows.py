@@ -91,7 +91,8 @@ def _finish(result: Result) -> State[Any]:
         create_table_artifact([check.model_dump() for check in result.checks], f"{key}-checks", "Every check")
         create_markdown_artifact("".join(f"    {line}\n" for line in summary.splitlines()), f"{key}-summary")
     if not result.ok:
-        # `prefect deployment run --watch` shows a failed run's message and nothing else.
+        # `prefect deployment run --watch` shows a run's logs, and not its state's message.
+        get_run_logger().error("%s", text.printable(result.error or ""))
         return Failed(message=result.error)
     where = f"The files are in {result.output}" if result.output else "What was asked for is in the store."
     return Completed(message=" ".join([*(each.text for each in verdict.statements(result)), where]))

@@ -68,6 +68,27 @@ class Findings(BaseModel):
         return "\n".join(f"  {check.name}: {check.detail}" for check in self.failures)
 
 
+class LabelFigures(BaseModel):
+    rows: int
+    precision: float
+    """0 for a label that is never given."""
+    recall: float
+    training_rows: int
+
+
+class Degenerate(BaseModel):
+    """Of the answers that were followed to their end or their limit."""
+
+    answers: int
+    empty: int = 0
+    endless: int = 0
+    repeating: int = 0
+
+    @property
+    def count(self) -> int:
+        return self.empty + self.endless + self.repeating
+
+
 class Figures(BaseModel):
     """A model measured along the held-out answers, against the model as trained. Intervals are 95%."""
 
@@ -81,6 +102,16 @@ class Figures(BaseModel):
     metrics: dict[str, float] = {}
     general_kl: float | None = None
     """From the original, on prompts outside the task."""
+    by_label: dict[str, LabelFigures] = {}
+    by_field: dict[str, float] = {}
+    """The share of rows in which each JSON field is right."""
+    wholly_right: float | None = None
+    """The share of JSON answers with every field right."""
+    invented: int | None = None
+    """How many answers are outside the labels or the schema."""
+    degenerate: Degenerate | None = None
+    constant: bool = False
+    """Whether it gives one answer to every row, though theirs differ."""
 
 
 class Comparison(BaseModel):
@@ -95,6 +126,11 @@ class Comparison(BaseModel):
     finding: Literal["better", "worse"] | None
     """None when the difference is within noise."""
     rows_needed: int | None
+    lower_is_better: bool = False
+
+    @property
+    def gain(self) -> float:
+        return self.before - self.after if self.lower_is_better else self.after - self.before
 
 
 class Statement(BaseModel):
@@ -103,6 +139,9 @@ class Statement(BaseModel):
     about: str
     word: str
     text: str
+    """In plain words."""
+    detail: str = ""
+    """The intervals and the KL behind it."""
     advice: list[str] = []
 
 
@@ -112,6 +151,10 @@ class PhaseResult(BaseModel):
     tuning: Tuning
     comparisons: list[Comparison]
     """Of the model after it with the model before it."""
+    on_answers: list[Comparison] = []
+    """Likewise of the answers that they write."""
+    on_task: list[Comparison] = []
+    """Of those on the job's own held-out rows, where the phase has others."""
     files: dict[str, dict[str, float]] = {}
     """The same measures of each file, by type."""
     curve: list[tuple[int, float]] = []
@@ -140,6 +183,8 @@ class FileResult(Figures):
     fidelity: Fidelity | None = None
     comparisons: list[Comparison] = []
     """With the model as trained."""
+    with_schema: Figures | None = None
+    """Held to the published schema, as `host` serves it. None where that can change nothing."""
 
     @model_validator(mode="before")
     @classmethod
@@ -162,8 +207,41 @@ class Answers(BaseModel):
     expected: str | None
     answers: dict[str, str]
     """Greedy answers by model: original, base, trained, and each quant."""
+    scores: dict[str, dict[str, float]] = {}
+    """By model, and by metric."""
+    right: dict[str, bool] = {}
+    """By model, where an answer is either right or wrong."""
+    leaked: bool = False
+    """Whether a twin of the row was trained on."""
     images: list[str] = []
     """Thumbnails, as data addresses."""
+
+
+class AuditFinding(BaseModel):
+    kind: Literal["duplicate", "conflict", "leak", "rare_label", "suspect_label"]
+    file: str
+    line: int
+    detail: str
+    prompt: str
+    answer: str | None
+    suggestion: str | None = None
+    """The label that the row more likely has."""
+
+
+class AuditSummary(BaseModel):
+    rows: int = 0
+    """All that were read, the held-out ones too."""
+    unusable: int = 0
+    answered: bool = True
+    """False for raw text."""
+    counts: dict[str, int] = {}
+    """Of the findings, by kind."""
+    labels: dict[str, int] = {}
+    """Each label's training rows, the commonest first."""
+    unlearnable: bool = False
+    """Whether a classifier finds nothing in the prompts that tells their labels."""
+    lines: list[str] = []
+    """All this in words."""
 
 
 class Verdict(BaseModel):
@@ -173,10 +251,18 @@ class Verdict(BaseModel):
     verdict: list[Statement] = []
     comparisons: list[Comparison] = []
     """Of the model as trained with the original."""
+    against: dict[str, list[Comparison]] = {}
+    """With each yardstick. The last release is compared with the smallest file."""
+    beaten_by: list[str] = []
+    leaked: int = 0
+    """The held-out rows that have a twin in training, and so are in no score."""
+    prompt: str | None = None
+    """What the original was told as `prompted`."""
+    audit: AuditSummary | None = None
     phases: list[PhaseResult] = []
     files: list[FileResult] = []
     models: dict[str, Figures] = {}
-    """The original, the base that training saw, the model as trained and, if it differs on purpose, the merged one."""
+    """The yardsticks, the base that training saw, the model as trained and, where it differs, the merged one."""
     answers: list[Answers] = []
     general_answers: list[Answers] = []
     confusions: list[Confusion] = []
@@ -240,3 +326,7 @@ class Rows(Outcome):
     samples: list[Sample] = []
     lengths: dict[int, int] = {}
     """How many samples have each length in tokens."""
+
+
+class Audited(Outcome):
+    findings: list[AuditFinding] = []

@@ -6,6 +6,7 @@ store. A step that the config does not ask for does nothing.
 
 from tunecast.engine import Run
 from tunecast.stages.adapter import adopt
+from tunecast.stages.audit import audit_data
 from tunecast.stages.choose import choose
 from tunecast.stages.conflicts import refuse_conflicts
 from tunecast.stages.convert import convert, free_scratch
@@ -29,6 +30,7 @@ from tunecast.stages.tokenizer import export_tokenizer
 from tunecast.stages.train import train
 from tunecast.stages.tuning import assess_tuning
 from tunecast.stages.whole import take_whole
+from tunecast.stages.yardsticks import score_yardsticks
 
 
 def pipeline(run: Run) -> None:
@@ -38,6 +40,7 @@ def pipeline(run: Run) -> None:
     data = prepare_data(run, source, tokenizer)
     phase_rows = [prepare_phase(run, phase, source, tokenizer) for phase in numbered_phases(run.config)]
     data = data or rows_to_check_on(run, phase_rows)
+    audited = audit_data(run, source, tokenizer, data, phase_rows)
     try_metrics(run, data)
     rehearsal = rehearse(run, source, tokenizer, data)
 
@@ -48,8 +51,9 @@ def pipeline(run: Run) -> None:
     for phase, rows in zip(numbered_phases(run.config), phase_rows, strict=True):
         tuned = train_phase(run, phase, rows, tuned, tokenizer)
     reference = record_reference(run, tuned, data)
-    original = evaluate_original(run, tuned, data, reference)
-    baseline = assess_tuning(run, tuned, data, phase_rows, reference, original)
+    original = evaluate_original(run, tuned, data, reference, audited)
+    yardsticks = score_yardsticks(run, tuned, original, audited)
+    baseline = assess_tuning(run, tuned, data, phase_rows, audited, reference, original, yardsticks)
 
     merged = merge(run, tuned, reference)
     projector = export_projector(run, tuned, merged)
@@ -58,11 +62,11 @@ def pipeline(run: Run) -> None:
     files = [quantize(run, wanted, f16, imatrix) for wanted in choose(run, f16, imatrix, tuned, data, reference)]
     files = [fit(run, file, tuned, data, reference) for file in files]
     free_scratch(run, f16)
-    files = [stamp(run, file, rehearsal, data) for file in files]
+    files = [stamp(run, file, rehearsal, data, audited) for file in files]
 
     checked = [check_file(run, file, baseline) for file in files]
     concluded = conclude(run, checked, baseline)
     concluded = export_lora(run, concluded, baseline, rehearsal) or concluded
     for each in checked:
         gate(run, each, data, baseline)
-    publish(run, concluded, projector, tuned, merged, data)
+    publish(run, concluded, projector, baseline, merged, data)

@@ -1,6 +1,6 @@
 """What the commands and the Python API return: an outcome that prints itself, and shows itself in a notebook."""
 
-from tunecast.outcome import Outcome, Rows
+from tunecast.outcome import Audited, Outcome, Rows
 from tunecast.report import page, text
 
 
@@ -18,3 +18,8 @@ class Preview(Rows, Result):
 
     def _repr_html_(self) -> str | None:
         return page.preview(self)
+
+
+class AuditResult(Audited):
+    def __str__(self) -> str:
+        return text.audit(self)

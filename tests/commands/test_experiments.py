@@ -38,7 +38,11 @@ def test_eval_answers_rows_with_and_without_answers_into_cells_that_stay_text(jo
     result = tunecast.eval(job, tiny.write_table(Path("asked.csv"), asked), output="answers.csv")
     with Path("answers.csv").open(encoding="utf-8-sig", newline="") as file:
         head, *rows = csv.reader(file)
-    assert head == ["prompt", "expected", "original", "F16"] and Path("answers.csv").read_bytes()[:3] == b"\xef\xbb\xbf"
+    assert head == ["prompt", "expected", "original", "F16", "original exact_match", "F16 exact_match", "text", "label"]
+    assert [row[5] for row in rows] == ["1.0", "", "0.0", "0.0"] and "1 of the scored rows were trained on" in str(
+        result
+    )
+    assert Path("answers.csv").read_bytes()[:3] == b"\xef\xbb\xbf"
     assert [row[:2] for row in rows] == [*map(list, asked[:2]), ['\'=HYPERLINK("x")', "'007"], ["Our", "'1/2"]]
     assert [row[3] for row in rows[:2]] == ["wait", "replace 日本"] and rows[0][2] != "wait"
     assert result.files[0].metrics == {"exact_match": 1 / 3} and "train" not in executed
@@ -153,6 +157,7 @@ def test_the_tutorials_commands_run(model, tmp_path):
     lines = [line for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) for line in block.splitlines()]
     with Path("tickets.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("question", "team"), *tiny.ROWS])
+    Path("more.csv").write_text("question,team\nThat card is late.,wait\nThat order is broken.,repair\n")
     Path("new.csv").write_text("question\nMy card is late.\n")
     (tmp_path / "ollama").mkdir()
     with programs.ollama(tmp_path / "ollama") as (ollama, env):

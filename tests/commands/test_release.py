@@ -123,9 +123,10 @@ def test_model_output_stays_text_in_the_report_and_disagreements_come_first(fini
     result, hostile = Result(**files.read_json(finished / "out" / "report.json")), '</div><script>alert("x")</script>'
     result.name = result.checks[0].detail = hostile
     result.answers.append(Answers(prompt="The odd one", expected=hostile, answers={"trained": "a", "F16": hostile}))
+    result.prompt, result.files[0].by_label[hostile] = hostile, result.files[0].by_label["wait"]
     html = page.write(result, tmp_path).read_text()
     assert "<script" not in html and "&lt;script&gt;" in html and "http" not in html.replace("http-equiv", "")
-    assert html.index("The odd one") < html.index(result.answers[0].prompt) and html.count("<svg") == 2
+    assert "The odd one" in html.partition('<div class="row">')[2].partition("</b>")[0] and html.count("<svg") == 2
     written = card.write(result, "```\n# not a title", True, About({"Dataset": hostile}, None, ""), {"license": "a"})
     assert "<script" not in written.replace("\\<", "") and "````\n```\n# not a title\n````" in written
 

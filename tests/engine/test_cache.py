@@ -46,8 +46,8 @@ def test_a_second_run_executes_nothing_even_from_another_folder(job, executed):
     result = tunecast.run(job, ["train.eval_steps=3", "train.checkpoint_minutes=1", "train.device=cpu"])
     assert executed == []
     assert list(statuses(result)) == [
-        "tokenizer", "data", "preflight", "train", "reference", "original", "tuning", "merge", "convert",
-        "quantize F16", "stamp F16", "verify F16", "publish",
+        "tokenizer", "data", "audit", "preflight", "train", "reference", "original", "yardsticks", "tuning", "merge",
+        "convert", "quantize F16", "stamp F16", "verify F16", "publish",
     ]  # fmt: skip
     assert set(statuses(result).values()) == {"cached"}
 
@@ -83,7 +83,7 @@ def test_export_does_not_pair_an_edited_template_with_the_old_adapter(job):
 
 def test_a_new_quant_runs_nothing_before_quantize(job, executed):
     result = tunecast.run(job, ["export.quants=[F16,q4_k_m]"])
-    assert unscored(executed) == ["quantize", "stamp", "verify", "file-exam", "publish"]
+    assert unscored(executed) == ["quantize", "stamp", "verify", *["file-exam"] * 2, "publish"]
     assert 0 < result.files[0].kl < result.files[1].kl
     assert result.files[1].bits_per_weight > 5 and "blk.0.attn_q.weight" in result.files[1].fallbacks
 
@@ -91,7 +91,7 @@ def test_a_new_quant_runs_nothing_before_quantize(job, executed):
 def test_a_new_name_or_header_setting_runs_nothing_before_stamp(job, executed):
     overrides = ["name=other", "export.metadata.general.author=Ann {x}", "export.stop=[<|endoftext|>]"]
     header = headers.read(tunecast.run(job, overrides).files[0].path)
-    assert unscored(executed) == ["stamp", "verify", "file-exam", "publish"]
+    assert unscored(executed) == ["stamp", "verify", *["file-exam"] * 2, "publish"]
     assert [header.get(key) for key in ("general.name", "general.author", "tokenizer.ggml.eom_token_id")] == [
         "other",
         "Ann {x}",
@@ -106,7 +106,7 @@ def test_another_serving_template_is_stamped_and_its_difference_is_told(job, exe
         "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
     )
     result = tunecast.run(job, ["export.chat_template=serving.jinja"])
-    assert unscored(executed) == ["stamp", "verify", "file-exam", "publish"]
+    assert unscored(executed) == ["stamp", "verify", *["file-exam"] * 3, "publish"]
     assert any("does not build training's prompts" in warning for warning in result.warnings)
 
 
@@ -139,7 +139,7 @@ def test_after_a_failed_export_export_finishes_without_training(job, executed, m
     assert (job.parent / "out" / "tiny-F16.gguf").read_bytes() == before
     executed.clear()
     assert tunecast.export(job, ["merge.dtype=bf16"]).ok
-    assert unscored(executed) == ["convert", "quantize", "stamp", "verify", "file-exam", "publish"]
+    assert unscored(executed) == ["convert", "quantize", "stamp", "verify", *["file-exam"] * 2, "publish"]
 
 
 def test_export_never_trains(job, executed):
@@ -152,11 +152,13 @@ def test_export_never_trains(job, executed):
 def test_editing_the_held_out_rows_does_not_train(job, executed):
     overrides = [f"data.eval={tiny.write_table(job.parent / 'test.csv', tiny.ROWS[:9])}", "train.max_steps=2"]
     result = tunecast.run(job, overrides, until="reference")
-    assert any("9 row(s) are also held out" in warning for warning in result.warnings)
+    assert any("9 held-out row(s) have a twin in training" in warning for warning in result.warnings)
     tiny.write_table(job.parent / "test.csv", tiny.ROWS[5:20])
     executed.clear()
     tunecast.run(job, overrides, until="reference")
-    assert executed == ["data", "preflight", "reference", "original", "judge", *["exam", "judge"] * 3]
+    assert unscored(executed) == [
+        "data", "audit", "preflight", "reference", "original", "prompt", "original", "simple", "simple", "exam", "exam",
+    ]  # fmt: skip
 
 
 def test_fewer_samples_use_a_prefix_and_more_extend_the_reference(job, executed, monkeypatch):
@@ -232,7 +234,7 @@ def test_export_falls_back_when_a_later_release_prepares_rows_differently(job, e
     monkeypatch.setattr(PrepareData, "revision", 2)
     monkeypatch.setattr(packed, "TRAINED", 0)
     result = tunecast.export(job)
-    assert executed == ["data"] and any("prepared differently" in warning for warning in result.warnings)
+    assert executed == ["data", "audit"] and any("prepared differently" in warning for warning in result.warnings)
 
 
 def test_an_adapter_is_exported_by_its_id_when_config_and_dataset_are_gone(job, executed, gguf):
@@ -259,9 +261,11 @@ def test_the_merged_folder_is_published_on_request_and_loads(job):
 
 
 def test_until_takes_any_stage_and_a_wrong_name_lists_them_in_order(job):
-    assert list(statuses(tunecast.run(job, until="adapter"))) == ["tokenizer", "data", "preflight", "train"]
+    assert list(statuses(tunecast.run(job, until="adapter"))) == ["tokenizer", "data", "audit", "preflight", "train"]
     assert list(statuses(tunecast.run(job, until="gate")))[-1] == "verify F16"
-    with pytest.raises(tunecast.InputError, match="stages are: tokenizer, data, preflight, train, .* gate, publish"):
+    with pytest.raises(
+        tunecast.InputError, match="stages are: tokenizer, data, audit, preflight, train, .* gate, publish"
+    ):
         tunecast.run(job, until="training")
 
 

@@ -102,3 +102,19 @@ SCORES = st.lists(st.sampled_from([0, 1 / 3, 0.5, 1]), min_size=12, max_size=12)
 def test_an_interval_excludes_zero_exactly_when_there_is_a_finding(metrics):
     for found in compare_all(*({str(at): pair[side] for at, pair in enumerate(metrics)} for side in (0, 1))):
         assert bool(found.finding) == (not found.interval[0] <= 0 <= found.interval[1])
+
+
+@pytest.mark.parametrize("rows", [30, 200])
+@pytest.mark.parametrize("others", [0, 0.3], ids=["all level", "one level"])
+def test_with_no_true_difference_from_the_best_yardstick_helped_comes_up_in_at_most_a_twentieth_of_runs(rows, others):
+    """Each model gets a row right with a chance that depends on the row. The weaker yardsticks lose `others` of it."""
+    chance, words = numpy.random.default_rng(0), collections.Counter()
+    for _ in range(500):
+        ease = chance.beta(1.4, 0.6, rows)
+        tuned, *yardsticks = (
+            {"exact_match": (chance.random(rows) < ease * (1 - lost)).astype(float).tolist()}
+            for lost in (0, 0, others, 3 * others)
+        )
+        words[compare.worst(compare.against_yardstick(compare_all(e, tuned), ["exact_match"]) for e in yardsticks)] += 1
+    print(words)
+    assert words["helped"] <= 0.05 * 500 and words["unclear"] > 400

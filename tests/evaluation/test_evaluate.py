@@ -100,9 +100,10 @@ def test_a_model_against_itself_is_never_helped_hurt_or_degraded_for_any_budgets
 
 
 def test_exact_match_is_the_same_however_much_is_generated_and_right_answers_are_not(task):
-    short, _, asked = task(["exact_match"])
-    whole, _, more = task(["exact_match", "json"])
-    assert short.exact == whole.exact == task.right and 0.3 < short.figures.exact_match < 0.7
+    short, first, asked = task(["exact_match"])
+    _, whole, more = task(["exact_match", "json"])
+    assert [each.exact for each in first] == [each.exact for each in whole] == task.right
+    assert 0.3 < short.figures.exact_match < 0.7
     assert asked > 200 and more < 200 + 0.85 * 200
 
 

@@ -99,6 +99,12 @@ def write_table(path, rows=ROWS):
     return path
 
 
+def split(folder, every):
+    """Moves one row in `every` from the folder's `train.csv` to its `test.csv`, which is returned."""
+    write_table(folder / "train.csv", [row for at, row in enumerate(ROWS) if at % every])
+    return write_table(folder / "test.csv", ROWS[::every])
+
+
 def write_lines(path, rows):
     path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
     return path

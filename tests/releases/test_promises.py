@@ -15,6 +15,7 @@ from tunecast.config.phases import Phase
 from tunecast.config.sections import TrainSettings
 from tunecast.data.shapes import Columns
 from tunecast.engine import stage
+from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.server import Gguf
 from tunecast.llamacpp.toolchain import Converter, Runtime
 from tunecast.model.base import Base, Model
@@ -149,7 +150,8 @@ def test_a_store_of_format_1_gives_its_files_and_makes_none_of_them_again(stored
     out = stored.parent / "out"
     before = {path.name: path.read_bytes() for path in out.glob("*.gguf")}
     shutil.rmtree(out)
-    tunecast.run(stored, ["export.quants=[Q4_0]", "export.imatrix=true", "export.lora=true", "gate.max_drop=1"])
+    overrides = ["export.quants=[Q4_0]", "export.imatrix=true", "export.lora=true", "gate.max_drop=1"]
+    tunecast.run(stored, [*overrides, "export.temperature=unset"])
     assert len(before) == 2 and {path.name: path.read_bytes() for path in out.glob("*.gguf")} == before
     tunecast.export({"adapter": str(out / "adapter"), "model": str(stored.parent / "base")}, until="reference")
     # Checking the LoRA file takes its untuned base, which is scratch.
@@ -179,10 +181,17 @@ def test_a_job_of_ac9081c_gives_its_files_without_training_or_fitting(later, exe
     out = later / name / "out"
     before = {path.name: path.read_bytes() for path in out.glob("*.gguf")}
     shutil.rmtree(out)
-    assert tunecast.run(later / name / "tiny.yaml", [f"name={name}", *overrides]).ok
+    assert tunecast.run(later / name / "tiny.yaml", [f"name={name}", "export.temperature=unset", *overrides]).ok
     assert before and {path.name: path.read_bytes() for path in out.glob("*.gguf")} == before
     made_once = {"data", "phase-data", "train", "phase", "reference", "lesson", "fit", "projector", "stamp"}
     assert not made_once & set(executed)
+
+
+def test_by_default_a_file_of_ac9081c_gains_its_temperature_and_nothing_else(later, executed):
+    before = headers.read(shutil.copy(later / "fit" / "out" / "fit-Q4_0.gguf", later / "before.gguf"))
+    [file] = tunecast.run(later / "fit" / "tiny.yaml", ["name=fit", "verify.samples=8"]).files
+    headers.write(before.changed({headers.TEMPERATURE: 0.0}), later / "expected.gguf")
+    assert file.path.read_bytes() == (later / "expected.gguf").read_bytes() and not {"train", "fit"} & set(executed)
 
 
 def test_a_phase_of_ac9081c_is_tied_to_the_code_of_its_reward_from_then_on(later):

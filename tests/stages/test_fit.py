@@ -149,7 +149,7 @@ def test_a_fit_that_is_stopped_after_it_wrote_its_gains_does_not_apply_them_twic
 
 
 def test_a_fit_that_harms_is_not_kept(fitted, monkeypatch):
-    monkeypatch.setattr(fitting, "RATE", 0.5)
+    monkeypatch.setattr(fitting, "RATE", -0.05)
     result = tunecast.export(fitted, redo="fit")
     assert result.files[0].kl_before_fit is None and "did not clearly help" in result.files[0].unfitted
 

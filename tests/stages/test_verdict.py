@@ -18,7 +18,7 @@ from tunecast.store import files
 
 def said(result, about):
     [found] = [each for each in result.verdict if each.about == about]
-    return " ".join([found.text, *found.advice])
+    return " ".join([found.text, found.detail, *found.advice])
 
 
 @pytest.fixture(scope="session")
@@ -45,11 +45,11 @@ def test_a_good_run_leads_with_three_answers_in_the_terminal_the_report_and_the_
     for shown in (str(result), *((finished / "out" / name).read_text() for name in ("README.md", "report.html"))):
         marks = (
             "Tuning helped",
-            "95% interval",
-            f"{file.rows} rows",
             "is sound",
             "is the model that was trained",
             "Loss",
+            "95% interval",
+            f", {file.rows} rows)",
         )
         assert [shown.index(mark) for mark in marks] == sorted(shown.index(mark) for mark in marks)
     assert {"original", "trained", "F16"} <= result.general_answers[0].answers.keys()
@@ -77,7 +77,7 @@ def test_a_tuning_that_is_worse_than_the_download_hurt_and_says_so_first(knowing
     tiny.write_table(tmp_path / "train.csv", [(text, "wait") for at, (text, _) in enumerate(tiny.ROWS) if at % 7])
     result = tunecast.run(job, {"verify.samples": 40})
     assert (result.tuning, result.exit_status) == ("hurt", 0) and result.models["original"].exact_match > 0.9
-    assert str(result).startswith("Tuning hurt: exact match 25.0%") and "train.learning_rate" in said(result, "tuning")
+    assert str(result).startswith("Tuning hurt: exact match 25.0%") and "train.learning_rate" in said(result, "next")
     assert "\n\n- **Tuning hurt**" in (tmp_path / "out" / "README.md").read_text()
     assert {(pair.answered, pair.rows) for pair in result.confusions} == {("wait", 7)}
     assert any("verify.samples is 40, but only 28" in warning for warning in result.warnings)
@@ -88,7 +88,7 @@ def test_a_tuning_that_is_worse_than_the_download_hurt_and_says_so_first(knowing
 
 def test_four_rows_are_unclear_and_the_rows_that_would_settle_it_are_counted(job):
     result = tunecast.run(job, ["verify.samples=4"], until="reference")
-    assert result.tuning == "unclear" and "rows would settle it" in said(result, "tuning")
+    assert result.tuning == "unclear" and "rows would settle it" in said(result, "next")
     assert "Exact match" in str(result) and "as trained" in str(result)
 
 
@@ -110,7 +110,10 @@ def test_a_file_that_lost_the_tuning_is_degraded_and_one_that_would_do_is_named(
     overrides = ["export.quants=[Q8_0,Q4_0]", "verify.max_kl=9"]
     result = tunecast.run(job, overrides)
     assert [file.fidelity == "degraded" for file in result.files] == [False, True] and result.exit_status == 0
-    assert str(result).startswith("Q4_0 is degraded") and "smallest type known to do is Q8_0" in said(result, "Q4_0")
+    assert str(result).startswith("The last release does better. The new Q4_0 has exact match")
+    assert str(result).splitlines()[1].startswith("Q4_0 is degraded") and "smallest type known to do is Q8_0" in said(
+        result, "Q4_0"
+    )
     assert "the model that was trained" not in said(result, "Q4_0")
     with pytest.raises(tunecast.CheckError, match="asks for close.*Q4_0 is degraded"):
         tunecast.run(job, [*overrides, "verify.require=close"])
@@ -123,7 +126,7 @@ def test_trainings_share_the_original_and_a_stored_one_gains_it_without_training
     for kind in ("original", "exam", "judge"):
         shutil.rmtree(store / "artifacts" / kind)
     assert tunecast.export(job, until="reference").tuning == "helped"
-    assert executed == ["original", "judge", "exam", "judge", "exam", "judge"]
+    assert executed == ["original", "original", *["judge"] * 4, *["exam", "judge"] * 2]
 
 
 def test_an_original_larger_than_memory_scores_the_same_and_one_out_of_time_is_unmeasured(job, monkeypatch):
@@ -199,7 +202,7 @@ def test_the_verdict_the_gate_eval_and_runs_give_a_file_the_same_number(job, mon
     """The model is half trained, and llama.cpp is made to answer otherwise whenever it is asked again."""
     from tunecast.llamacpp.server import Server
 
-    held_out = tiny.write_table(job.parent / "test.csv", tiny.ROWS[::4] + tiny.ROWS[1::12])
+    held_out = tiny.split(job.parent, 3)
     overrides = [f"data.eval={held_out}", "train.max_steps=9", "export.quants=[Q4_0]", "verify.max_kl=9"]
     overrides += ["metrics=[exact_match, chrf]", "gate.metric=chrf", "gate.max_drop=1"]
     first = tunecast.run(job, overrides)
@@ -220,7 +223,7 @@ def test_the_verdict_the_gate_eval_and_runs_give_a_file_the_same_number(job, mon
 
 def test_overfitting_is_named_with_its_step(job):
     flipped = dict(zip(tiny.TROUBLES.values(), reversed(tiny.TROUBLES.values()), strict=True))
-    held_out = tiny.write_table(job.parent / "test.csv", [(text, flipped[label]) for text, label in tiny.ROWS[::9]])
+    held_out = tiny.write_table(tiny.split(job.parent, 9), [(text, flipped[label]) for text, label in tiny.ROWS[::9]])
     result = tunecast.run(job, [f"data.eval={held_out}", "train.max_steps=40", "train.eval_steps=5"], until="reference")
     lowest = min(result.eval_loss, key=lambda point: point[1])[0]
     assert 0 < lowest < 40 and f"Overfitting began after step {lowest}:" in said(result, "tuning")

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import textwrap
 from argparse import Namespace
 from typing import Any
 
@@ -48,8 +49,8 @@ def init(options: Namespace) -> Reply:
     from tunecast.commands.init import write_config
 
     path, guesses = write_config(options.data, options.output, options.model)
-    return {"config": str(path), "warnings": guesses}, "\n".join(
-        [f"Wrote {path}.", *guesses, f"Next: tunecast preview {shlex.quote(str(path))}"]
+    return {"config": str(path), "warnings": guesses}, text.printable(
+        "\n".join([f"Wrote {path}.", *guesses, f"Next: tunecast preview {shlex.quote(str(path))}"])
     )
 
 
@@ -70,23 +71,45 @@ def runs(options: Namespace) -> Reply:
     from tunecast.commands.runs import runs
 
     listed = runs(load_config(options.config, options.overrides) if options.config else None)
-    rows = [["Training", "Date", "Name", "Tuning", "Loss", "Scores", "Rows", "Differs in"]]
+    if not listed:
+        return {"runs": listed}, "No training is in the store."
+    rows = [["Training", "Date", "Name", "Tuning", "Loss", "Scores", "Rows", "Standing"]]
     for each in listed:
-        differs = " ".join(f"{name}={'' if value is None else value}" for name, value in each["differs"].items())
         loss = "" if each["loss"] is None else f"{each['loss']:.3f}"
-        rows.append(
-            [
-                each["id"][:16],
-                _when(each["created"]),
-                each["name"] or "",
-                each["tuning"],
-                loss,
-                _scores(each),
-                each["rows"] or "",
-                differs,
-            ]
+        rows.append([each["id"][:16], _when(each["created"]), (each["name"] or "")[:20], each["tuning"], loss])
+        rows[-1] += [_scores(each), each["rows"] or "", each["standing"] or ""]
+    head, *lines = text.table(rows).splitlines()
+    shown = [head]
+    for line, each in zip(lines, listed, strict=True):
+        differs = " ".join(
+            f"{name}={_shortened(value)}" for name, value in each["differs"].items() if value is not None
         )
-    return {"runs": listed}, text.printable(text.table(rows)) if listed else "No training is in the store."
+        shown += [line, *textwrap.wrap(differs, 100, initial_indent="    ", subsequent_indent="    ")]
+    if any(each["standing"] for each in listed):
+        shown += [
+            "",
+            "A training is level when it is within noise of the best. `tunecast compare A B` has the figures.",
+        ]
+    return {"runs": listed}, text.printable("\n".join(shown))
+
+
+def _shortened(value: object) -> str:
+    said = " ".join(str(value).split())
+    return said if len(said) <= 40 else f"…{said[-39:]}"
+
+
+def compare(options: Namespace) -> Reply:
+    from tunecast.commands.compare import compare
+
+    return _reply(compare(options.first, options.second))
+
+
+def audit(options: Namespace) -> Reply:
+    from tunecast.commands.audit import audit
+
+    result = audit(options.config, options.overrides, options.output)
+    where = f"They are in {options.output}" if options.output else "-o OUT.csv keeps them all."
+    return result.model_dump(mode="json"), f"{result}\n{where}" if result.findings else str(result)
 
 
 def _when(created: str) -> str:
@@ -144,7 +167,9 @@ def host(options: Namespace) -> Reply:
     from tunecast.commands.chat import Target
     from tunecast.commands.host import host
 
-    host(Target.find(options.config, options.overrides, options.quant), options.host, options.port)
+    host(
+        Target.find(options.config, options.overrides, options.quant), options.host, options.port, not options.no_schema
+    )
     return {}, ""
 
 

@@ -9,11 +9,14 @@ from pathlib import Path
 from tunecast import processes, progress
 from tunecast.commands.chat import Target
 from tunecast.errors import InputError, StageError
+from tunecast.evaluation.task import GRAMMAR, SCHEMA
+from tunecast.llamacpp import header as headers
+from tunecast.store import output
 
 KEY = "LLAMA_API_KEY"
 
 
-def host(target: Target, address: str, port: int) -> None:
+def host(target: Target, address: str, port: int, with_schema: bool = True) -> None:
     try:
         with socket.create_server((address, port)) as probe:
             bound, port = probe.getsockname()[:2]
@@ -25,6 +28,13 @@ def host(target: Target, address: str, port: int) -> None:
     command += ["--host", bound, "--port", port, "-c", target.context, "--offline", "--log-verbosity", 1]
     if projector := target.gguf(Path()).projector:
         command += projector.options
+    if (temperature := headers.read(target.file).get(headers.TEMPERATURE)) is not None:
+        command += ["--temp", f"{temperature:.4g}"]
+    if with_schema and {GRAMMAR, target.file.name} <= output.written(folder := target.file.absolute().parent).keys():
+        if not (folder / GRAMMAR).is_file():
+            raise InputError(f"{folder / GRAMMAR} is missing. `tunecast export` puts it back, or add --no-schema.")
+        command += ["--grammar-file", folder / GRAMMAR]
+        progress.say(f"Answers are held to {SCHEMA}, so every prompt gets one of the task's. --no-schema lifts that.")
     progress.say(f"$ {shlex.join(map(str, command))}")
     progress.say(f"{target.file.stem} is at http://{bound}:{port}/v1 once it has loaded. Ctrl-C stops it.")
     try:

@@ -11,17 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from tunecast.config.sections import Source
+from tunecast.data import pictures
 from tunecast.data.columns import as_text, cell, plain
 from tunecast.data.preferences import BAD, GOOD, PreferenceColumns, Preferences
 from tunecast.data.readers import files
 from tunecast.data.shapes import MARKS, SIDES, Columns, Shapes, as_object
+from tunecast.data.text_rows import Dataset
 from tunecast.errors import InputError
+from tunecast.evaluation.audit import ROWS_IN_BRIEF, audit
 from tunecast.sources import tables
 from tunecast.sources.sizes import size_of
 from tunecast.store.artifacts import Store
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS_READ = 20_000
 LEAST_STEPS = 100
 MOST_EPOCHS = 5
 HELD_OUT_WANTED, FEWEST_TO_JUDGE = 100, 30
@@ -48,18 +50,19 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
     if target.exists():
         raise InputError(f"{target} is there already. Name another with -o.")
     shapes = Shapes(Columns())
-    read = (as_object(row) for _, row in itertools.islice(files.read(file, _is_header), ROWS_READ))
+    read = (as_object(row) for _, row in itertools.islice(files.read(file, _is_header), ROWS_IN_BRIEF))
     rows = [row for row in read if isinstance(row, dict)]
     if not rows:
         raise InputError(f"{file.label} has no rows.")
     mapping, guesses = "  # The rows are in a known chat or text format, so they need no mapping.\n", []
-    method = _method(rows)
+    method, named = _method(rows), Columns()
     if not (method or shapes.fits(rows[0])):
         asked, answered = _guess_columns(rows)
         columns = ", ".join(" ".join(column.split()) for column in rows[0])
         mapping = (
             f"  # Columns: {columns}\n  prompt: {_quoted(f'{{{asked}}}')}\n  response: {_quoted(f'{{{answered}}}')}\n"
         )
+        named = Columns(prompt=f"{{{asked}}}", response=f"{{{answered}}}")
         guesses.append(
             f"The model will read {{{asked}}} and learn to write {{{answered}}}. Change that if it is wrong."
         )
@@ -74,12 +77,17 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
         )
     steps = math.ceil(max(1, len(rows) - held) / BATCH)
     epochs = min(MOST_EPOCHS, math.ceil(LEAST_STEPS / steps))
-    counted = f"{'at least ' if len(rows) == ROWS_READ else ''}{epochs * steps:,} steps"
+    counted = f"{'at least ' if len(rows) == ROWS_IN_BRIEF else ''}{epochs * steps:,} steps"
     enough = (
         "more would learn so few rows by heart" if epochs * steps < LEAST_STEPS else f"about {LEAST_STEPS} are needed"
     )
     if method:
         guesses.append(f"The rows judge answers, so they are trained on in a {method} phase.")
+    dataset = Dataset((file,), (), named, holdout, method or "sft")
+    images = bool(pictures.survey([file], dataset.shapes, ROWS_IN_BRIEF))
+    audited = audit([dataset], images, ROWS_IN_BRIEF)
+    can_be_gated = sum(row.held_out for row in audited.rows) > 1 and not images
+    guesses += audited.summary.lines
     text = (_PHASE if method else _TEXT).format(
         method=method,
         command=shlex.quote(" ".join(str(target).split())),
@@ -90,6 +98,7 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
         batch=BATCH,
         epochs=f"{epochs}  # gives {counted}; {enough}",
         holdout=f"{holdout:g}  # about {held:,} rows, to judge the result on",
+        gate=_GATE.format(metric=[*audited.task.metrics[::-1], "loss"][0]) if can_be_gated else "",
         rate=_rate(model or DEFAULT_MODEL),
         length=min(8192, max(512, 2 ** math.ceil(math.log2(longest / 2 + 128)))),
     )
@@ -163,6 +172,11 @@ _CLOSING = """\
 export:
   quants: [Q4_K_M]       # or [auto], for the smallest file that keeps its quality
 """
+_GATE = """\
+gate:                    # publishes no file that is worse than the last release
+  metric: {metric}
+  max_drop: 0.02
+"""
 _TEXT = (
     _OPENING
     + """\
@@ -182,6 +196,7 @@ train:
   max_length: {length}        # in tokens; longer rows are named and left out
 """
     + _CLOSING
+    + "{gate}"
 )
 _PHASE = (
     _OPENING

@@ -5,19 +5,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tunecast.commands.audit import audit_config
 from tunecast.config.load import ConfigSource, load_config
 from tunecast.config.schema import Config
 from tunecast.data import encode, pictures
-from tunecast.data.preferences import PreferenceColumns
 from tunecast.data.rows import Row, Walk
 from tunecast.data.shapes import Columns, Shapes
 from tunecast.errors import InputError
+from tunecast.evaluation.audit import ROWS_IN_BRIEF
 from tunecast.outcome import Sample
 from tunecast.results import Preview
 from tunecast.sources import tables
 from tunecast.sources.tables import DataFile
 from tunecast.stages.phase import NumberedPhase, numbered_phases
-from tunecast.stages.phase.rows import PhaseWalk, columns_of
+from tunecast.stages.phase.rows import PhaseWalk, phase_dataset
 from tunecast.stages.source import find_models
 from tunecast.stages.tokenizer import ExportTokenizer
 from tunecast.store.artifacts import Store
@@ -30,8 +31,15 @@ ROWS_ENCODED = 2000
 
 
 def preview(source: ConfigSource, overrides: Sequence[str], shown: int | None) -> Preview:
-    config, store = load_config(source, overrides), Store()
-    settings = config.data
+    result = _rows(config := load_config(source, overrides), shown)
+    result.audit = audit_config(config, ROWS_IN_BRIEF).summary
+    result.leaked = result.audit.counts.get("leak", 0)
+    result.warn(*result.audit.lines)
+    return result
+
+
+def _rows(config: Config, shown: int | None) -> Preview:
+    settings, store = config.data, Store()
     if not config.has_rows:
         raise InputError("There are no rows to show: set data.train.")
     files = tables.resolve(settings.train or settings.eval, "train", store, fetch=True)
@@ -56,14 +64,10 @@ def _walk(
     strict, image_store = settings.bad_rows == "stop", processor.image_store if processor else None
     walk = Walk(chat, Columns.of(settings), config.train.max_length, strict, config.train.train_on_prompt, image_store)
     most = math.inf if shown is None else max(shown, ROWS_ENCODED)
-    held_out = (
-        [row.prompt_hash for row in walk.rows(tables.resolve(settings.eval, "test", store, True), most=most)]
-        if settings.eval and settings.train
-        else []
-    )
-    result.held_out, asked_later = len(held_out), set(held_out)
+    named = tables.resolve(settings.eval, "test", store, True) if settings.train else ()
+    result.held_out = held_out = sum(1 for _ in walk.rows(named, most)) if named else 0
     lengths: collections.Counter[int] = collections.Counter()
-    for row in walk.rows(files, asked_later, most):
+    for row in walk.rows(files, most):
         in_slice = not settings.eval and row.in_slice(settings.holdout)
         result.rows, result.held_out = result.rows + 1, result.held_out + in_slice
         lengths.update(len(sample.ids) for sample in row.encoded.samples)
@@ -74,7 +78,7 @@ def _walk(
                 shown_as.images = processor.image_store.thumbnails(sample.text)
     result.dropped, result.lengths = walk.dropped, dict(sorted(lengths.items()))
     result.warn(*chat.definition.notes, *walk.warnings())
-    if max(result.rows, len(held_out)) > most:
+    if max(result.rows, held_out) > most:
         result.warn(
             f"Only the first {most:,} rows were encoded, so the lengths are theirs, and a later row may yet be left "
             "out as too long. `tunecast run CONFIG --until data` checks them all."
@@ -98,16 +102,14 @@ def _sample(row: Row, sample: encode.Sample, held_out: bool) -> Sample:
 
 
 def _add_phase(result: Preview, config: Config, numbered: NumberedPhase, chat: Chat, shown: int | None) -> None:
-    phase, files = numbered.settings, tables.resolve(numbered.settings.data, "train", Store(), fetch=True)
+    phase, rows = numbered.settings, phase_dataset(config, numbered.settings, Store(), fetch=True)
     limits = phase.max_length or config.train.max_length, config.data.bad_rows == "stop"
-    columns = columns_of(config, phase, files)
-    pair_columns = PreferenceColumns(phase.chosen, phase.rejected, phase.label)
     walk = (
-        Walk(chat, columns, *limits)
+        Walk(chat, rows.columns, *limits)
         if phase.method == "sft"
-        else PhaseWalk(chat, phase.method, columns, pair_columns, *limits)
+        else PhaseWalk(chat, phase.method, rows.columns, rows.preference_columns, *limits)
     )
-    holdout = 0 if phase.eval else config.data.holdout if phase.holdout is None else phase.holdout
+    files, holdout = rows.train, rows.holdout or 0
     for number, row in enumerate(walk.rows(files, most=math.inf if shown is None else max(shown, ROWS_ENCODED))):
         result.rows, result.held_out = result.rows + 1, result.held_out + row.in_slice(holdout)
         example, samples = row.encoded.example, row.encoded.samples

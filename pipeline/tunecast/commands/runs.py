@@ -1,10 +1,13 @@
 """`tunecast runs`: the trainings in the store, with the settings in which they differ, and their scores."""
 
+import collections
 from typing import Any
 
+from tunecast.commands.compare import between, stored_measures
 from tunecast.commands.releases import file_figures
 from tunecast.config.schema import Config
 from tunecast.evaluation import compare
+from tunecast.evaluation.compare import Measures
 from tunecast.evaluation.figures import figures
 from tunecast.outcome import Comparison, Figures, Verdict
 from tunecast.stages import recorded
@@ -36,7 +39,24 @@ def runs(config: Config | None) -> list[dict[str, Any]]:
     differing = sorted(name for name in names if len({repr(each["settings"].get(name)) for each in listed}) > 1)
     for each in listed:
         each["differs"] = {name: each["settings"].get(name) for name in differing}
-    return sorted(listed, key=lambda each: each["created"])
+    _rank(store, listed := sorted(listed, key=lambda each: each["created"]))
+    return listed
+
+
+def _rank(store: Store, listed: list[dict[str, Any]]) -> None:
+    """Sets `standing`: best, level with the best, or worse than it, among the trainings scored on the same rows."""
+    groups = collections.defaultdict[tuple[str, frozenset[str]], list[tuple[float, dict[str, Any], Measures]]](list)
+    for each in listed:
+        each["standing"], measures = None, stored_measures(store, each["id"])
+        scored = [name for name, rows in measures.items() if rows and (name != "json" or "json_fields" not in measures)]
+        for metric in scored[:1]:
+            rows = measures[metric]
+            lower = metric == compare.LOSS or any(row.lower_is_better for row in rows.values())
+            groups[metric, frozenset(rows)].append((compare.mean(rows.values()) * (-1 if lower else 1), each, measures))
+    for group in (each for each in groups.values() if len(each) > 1):
+        _, best, its = max(group, key=lambda one: (one[0], -(one[1]["loss"] or 0)))
+        for _, each, measures in group:
+            each["standing"] = "best" if each is best else "worse" if between(its, measures)[0] == "hurt" else "level"
 
 
 def _described(store: Store, training: Artifact, record: records.RunRecord | None) -> dict[str, Any]:

@@ -234,7 +234,7 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         "metrics": metrics,
         **dict.fromkeys(["model", "adapter", "merge.original", "data.train", "data.eval"], local_or_remote),
         "tokenizer.chat_template": local_or_remote,
-        **dict.fromkeys(["output", "export.chat_template", "gate.against", "llamacpp.folder"], local),
+        **dict.fromkeys(["output", "export.chat_template", "gate.against", "llamacpp.folder", "verify.prompt"], local),
         "gate.metric": script,
     }
     for name, rule in rules.items():

@@ -31,7 +31,7 @@ LOSSES = {
     "grpo": ("dapo", "grpo", "dr_grpo"),
 }
 _COLUMNS = {
-    "sft": {"response", "text"},
+    "sft": {"response", "text", "replay"},
     "dpo": {"chosen", "rejected"},
     "orpo": {"chosen", "rejected"},
     "kto": {"chosen", "rejected", "response", "label"},
@@ -45,6 +45,7 @@ class Phase(Section):
     data: Annotated[Sources, Field(min_length=1)]
     eval: Sources = []
     holdout: Fraction | None = None
+    replay: Annotated[float, Field(ge=0, le=1000)] | None = None
     system: str | None = None
     prompt: str | None = None
     response: str | None = None

@@ -5,7 +5,7 @@ import difflib
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -40,6 +40,34 @@ def _quant(name: str) -> str:
         nearest = f"{known}_K_M" if f"{known}_K_M" in QUANTS else difflib.get_close_matches(known, QUANTS, 1, 0)[0]
         raise ValueError(f"{name} is not a quantization type. Did you mean {nearest}? Types: {', '.join(QUANTS)}")
     return known
+
+
+class Bound(NamedTuple):
+    """Such as `exact_match>=0.9`."""
+
+    metric: str
+    sign: str
+    limit: float
+
+    @classmethod
+    def of(cls, text: str) -> "Bound | None":
+        found = re.fullmatch(r"\s*(\S+?)\s*([<>]=?)\s*(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(%?)\s*", text)
+        return cls(found[1], found[2], float(found[3]) / (100 if found[4] else 1)) if found else None
+
+    def holds(self, value: float) -> bool:
+        return (
+            value == self.limit and "=" in self.sign or (value > self.limit if ">" in self.sign else value < self.limit)
+        )
+
+
+def _requirement(text: str) -> str:
+    if not (bound := Bound.of(text)) and text not in ("helped", "close", "same"):
+        raise ValueError(f"{text} is not helped, close, same, or a bound such as exact_match>=0.9")
+    if bound and bound.metric in set(METRICS) - {"loss"} and not 0 <= bound.limit <= 1:
+        raise ValueError(
+            f"{bound.metric} is from 0 to 1, so write {bound.metric}{bound.sign}{bound.limit:g}% or a share"
+        )
+    return text
 
 
 def file_name(name: str) -> str:
@@ -235,6 +263,7 @@ class ExportSettings(Section):
     stop: Tokens = []
     metadata: dict[str, str] = {}
     context_length: Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=5)] | Literal["unset"] | None = None
 
     @field_validator("quants")
     @classmethod
@@ -259,7 +288,12 @@ class VerifySettings(Section):
     rehearse: bool = True
     reference_minutes: Amount = 20
     original_minutes: Annotated[float, Field(ge=0)] = 20
-    require: Annotated[list[Literal["helped", "close", "same"]], BeforeValidator(as_words)] = []
+    require: Annotated[list[Annotated[str, AfterValidator(_requirement)]], BeforeValidator(as_words)] = []
+    prompt: Path | None = None
+
+    @property
+    def bounds(self) -> list["Bound"]:
+        return [bound for each in self.require if (bound := Bound.of(each))]
 
 
 class MetricSetting(Section):

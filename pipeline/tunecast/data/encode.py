@@ -64,11 +64,14 @@ def unencoded(row: Conversation | str) -> Encoded:
     """Enough to count the row, and to tell whether it is held out."""
     if isinstance(row, str):
         return Encoded([], {}, set(), row)
-    last = max(at for at, each in enumerate(row.messages) if each["role"] == "assistant" and "untrained" not in each)
-    return Encoded([], {}, set(), _identity(row.messages[:last]))
+    return Encoded([], {}, set(), identity(row.messages[: last_answer(row)]))
 
 
-def _identity(messages: list[Any]) -> list[Any]:
+def last_answer(row: Conversation) -> int:
+    return max(at for at, each in enumerate(row.messages) if each["role"] == "assistant" and "untrained" not in each)
+
+
+def identity(messages: list[Any]) -> list[Any]:
     return [each["content"] for each in messages if each["role"] != "system"]
 
 
@@ -103,7 +106,7 @@ def _conversation(chat: Chat, row: Conversation, max_length: int) -> Encoded:
         "answer_ids": answer,
         "calls": [call["function"] for call in row.messages[turn.index].get("tool_calls", ())],
     }
-    return Encoded(samples, example, stops, _identity(before))
+    return Encoded(samples, example, stops, identity(before))
 
 
 def _raw(chat: Chat, text: str, max_length: int) -> Encoded:

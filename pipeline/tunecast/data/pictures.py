@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -112,11 +113,11 @@ def reader(shapes: Shapes, image_store: ImageStore, folder: Path) -> Callable[[A
     return read
 
 
-def survey(sources: Sequence[DataFile], shapes: Shapes) -> str | None:
-    """A hash of all the images that the rows name, or None if they name none."""
+def survey(sources: Sequence[DataFile], shapes: Shapes, most: int | None = None) -> str | None:
+    """A hash of all the images that the rows name, or the first `most` of each file. None if they name none."""
 
     def names(source: DataFile) -> Iterator[str | None]:
-        for _, row in files.read(source, shapes.fits):
+        for _, row in itertools.islice(files.read(source, shapes.fits), most):
             try:
                 for image in _taken_out(row, shapes)[1]:
                     yield name_of(content_of(image, source.file.path.parent))

@@ -4,8 +4,9 @@ import collections
 import itertools
 import math
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tunecast import progress
 from tunecast.data import pictures
@@ -32,10 +33,26 @@ class Row:
     line: int
     encoded: Encoded
     prompt_hash: str
+    cells: Any
+    """As the file has them."""
 
     def in_slice(self, fraction: float) -> bool:
-        """By a hash of the prompt, so that the slice stays put as a dataset grows."""
-        return int(self.prompt_hash[:8], 16) < fraction * 16**8
+        return in_slice(self.prompt_hash, fraction)
+
+
+def in_slice(prompt_hash: str, fraction: float) -> bool:
+    """By a hash of the prompt, so that the held-out slice stays put as a dataset grows."""
+    return int(prompt_hash[:8], 16) < fraction * 16**8
+
+
+def recognised(source: DataFile, shapes: Shapes) -> Iterator[lines.Row]:
+    """The file's rows, once some of the first are seen to be of a shape that is wanted."""
+    rows = files.read(source, shapes.fits)
+    opening = list(itertools.islice(rows, ROWS_TO_RECOGNISE))
+    objects = [cells for _, cells in opening if isinstance(cells, dict)]
+    if objects and not any(map(shapes.fits, objects)):
+        raise shapes.misfit(objects[0], source.label)
+    return itertools.chain(opening, rows)
 
 
 class Walk:
@@ -57,11 +74,8 @@ class Walk:
         special = [token["content"] for token in chat.added.values() if token["special"]]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
-    def rows(self, sources: Sequence[DataFile], held_out: Container[str] = (), most: float = math.inf) -> Iterator[Row]:
-        """`held_out` holds the prompt hashes of rows that should not be among these.
-
-        Rows after the first `most` are read but not encoded, and so have no samples.
-        """
+    def rows(self, sources: Sequence[DataFile], most: float = math.inf) -> Iterator[Row]:
+        """Rows after the first `most` are read but not encoded, and so have no samples."""
         kept, dropped_before = 0, self.dropped_count
         first_drop = None
         for source in sources:
@@ -70,7 +84,7 @@ class Walk:
                 if self.image_store
                 else self.shapes.read
             )
-            for line, cells in self._recognised(source):
+            for line, cells in recognised(source, self.shapes):
                 try:
                     shaped = read(cells)
                     if not self.image_store and pictures.listed(cells):
@@ -91,12 +105,7 @@ class Walk:
                 self._inspect(shaped, encoded, f"{source.label} line {line}")
                 if (kept := kept + 1) % 500 == 0:
                     progress.update("reading rows", kept, None)
-                row = Row(source.label, line, encoded, digest(encoded.identity))
-                if row.prompt_hash in held_out:
-                    self._remark(
-                        "are also held out in data.eval, which flatters the figures", f"{row.file} line {line}"
-                    )
-                yield row
+                yield Row(source.label, line, encoded, digest(encoded.identity), cells)
         progress.close_bars()
         if not kept:
             names = ", ".join(source.label for source in sources[:3])
@@ -119,14 +128,6 @@ class Walk:
             more = "\n  `tunecast preview` lists more." if self.dropped_count > 5 else ""
             found.insert(0, f"{self.dropped_count:,} row(s) are left out:{named}{more}")
         return found
-
-    def _recognised(self, source: DataFile) -> Iterator[lines.Row]:
-        rows = files.read(source, self.shapes.fits)
-        opening = list(itertools.islice(rows, ROWS_TO_RECOGNISE))
-        objects = [cells for _, cells in opening if isinstance(cells, dict)]
-        if objects and not any(map(self.shapes.fits, objects)):
-            raise self.shapes.misfit(objects[0], source.label)
-        return itertools.chain(opening, rows)
 
     def _drop(self, row: DroppedRow) -> None:
         if self.strict:

@@ -53,7 +53,7 @@ def with_text_arguments(messages: list[Message]) -> list[Message]:
     ]
 
 
-def _render(turns: Turns, messages: list[Message], tools: list[Any], prompt: bool = False) -> str:
+def render(turns: Turns, messages: list[Message], tools: list[Any], prompt: bool = False) -> str:
     try:
         return turns.render(messages, tools, prompt)
     except Rejected as error:
@@ -64,8 +64,8 @@ def _render(turns: Turns, messages: list[Message], tools: list[Any], prompt: boo
 
 def _exchange(turns: Turns, messages: list[Message], tools: list[Any]) -> Exchange:
     *before, message = messages
-    prompt = _render(turns, before, tools, prompt=True)
-    whole = _render(turns, messages, tools)
+    prompt = render(turns, before, tools, prompt=True)
+    whole = render(turns, messages, tools)
     inline = _INLINE_THOUGHT.fullmatch(message["content"])
     reasoning = (message.get("reasoning_content") or (inline[1] if inline else "")).strip()
     if whole.startswith(prompt) and reasoning in whole[len(prompt) :]:
@@ -79,8 +79,8 @@ def _exchange(turns: Turns, messages: list[Message], tools: list[Any]) -> Exchan
 
 
 def _body(turns: Turns, messages: list[Message], tools: list[Any], prompt: str) -> str:
-    whole = _render(turns, messages, tools)
-    opening = _render(turns, [*messages[:-1], {"role": "assistant", "content": ANSWER}], tools).rpartition(ANSWER)[0]
+    whole = render(turns, messages, tools)
+    opening = render(turns, [*messages[:-1], {"role": "assistant", "content": ANSWER}], tools).rpartition(ANSWER)[0]
     if whole.startswith(prompt) and len(opening) <= len(prompt):
         return whole[len(prompt) :]
     start = len(os.path.commonprefix([whole, opening]))

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from tunecast.data.encode import Example
+from tunecast.data.thoughts import Thoughts
 from tunecast.store.hashing import digest
 
 ANSWERS, DRAFT = "answers.jsonl.gz", "answers.jsonl"
@@ -58,6 +59,7 @@ class Query:
     """How many of the model's likeliest tokens to keep at each position."""
     top_ids: list[list[int]] | None = None
     """The tokens to keep in their place."""
+    thoughts: Thoughts = Thoughts()
 
     @property
     def key(self) -> str:
@@ -78,7 +80,7 @@ class Answer(BaseModel):
     text: str | None = None
     """None when no metric or reader needs it."""
     exact: bool | None = None
-    """Whether it stopped, and equals the row's own apart from surrounding white space."""
+    """Whether it stopped, and equals the row's own apart from a thought and surrounding white space."""
 
     @property
     def ids(self) -> list[int]:

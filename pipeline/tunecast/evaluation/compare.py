@@ -33,6 +33,7 @@ class Row(NamedTuple):
     value: float
     weight: float = 1
     group: int = 0
+    lower_is_better: bool = False
 
 
 Measures = Mapping[str, Mapping[str, Row]]
@@ -63,10 +64,11 @@ def compare(before: Measures, after: Measures) -> list[Comparison]:
     changed = sum(name != LOSS and old != new for name, (old, new) in paired.items())
     levels = dict.fromkeys(paired, min(ONE_SIDED, ALL_METRICS / max(1, changed)))
     levels[LOSS] = LOSS_AS_WITNESS / (2 if changed > 1 else 1) if after.keys() - {LOSS} else ONE_SIDED
-    return [_test(name, *sides, levels[name]) for name, sides in paired.items()]
+    lower = {LOSS} | {name for name, rows in after.items() if any(row.lower_is_better for row in rows.values())}
+    return [_test(name, *sides, levels[name], name in lower) for name, sides in paired.items()]
 
 
-def _test(metric: str, before: Sequence[float], after: Sequence[float], level: float) -> Comparison:
+def _test(metric: str, before: Sequence[float], after: Sequence[float], level: float, lower: bool) -> Comparison:
     import numpy
     from scipy import special
 
@@ -85,7 +87,7 @@ def _test(metric: str, before: Sequence[float], after: Sequence[float], level: f
     finding: Literal["better", "worse"] | None = None
     rounding = metric in (LOSS, MARGIN) and abs(change) < ROUNDING
     if not (rounding or low <= 0 <= high) and p_value(changes * numpy.sign(change), binary) <= level:
-        finding = "better" if (change > 0) == (metric != LOSS) else "worse"
+        finding = "better" if (change > 0) != lower else "worse"
     needed = ((special.ndtri(1 - level) + Z_POWER) * spread / max(abs(change), SMALLEST_OF_NOTE)) ** 2
     # However large the difference, fewer rows than this cannot show it.
     needed = max(needed, math.log2(1 / level) + 1, 1.5 * count if abs(change) >= SMALLEST_OF_NOTE else 0)
@@ -98,6 +100,7 @@ def _test(metric: str, before: Sequence[float], after: Sequence[float], level: f
         rows=count,
         finding=finding,
         rows_needed=None if finding or needed <= count else 10 * math.ceil(needed / 10),
+        lower_is_better=lower,
     )
 
 
@@ -112,6 +115,7 @@ def p_value(gains: Iterable[float], mid: bool = False) -> float:
     if len(changes) > MOST_ENUMERATED:
         return statistics.NormalDist().cdf(-changes.sum() / numpy.linalg.norm(changes))
     sizes = numpy.maximum(1, numpy.rint(abs(changes) / abs(changes).max() * STEPS)).astype(int)
+    sizes //= numpy.gcd.reduce(sizes)
     chances = numpy.ones(1)
     for size in sizes:
         chances = (numpy.pad(chances, (0, size)) + numpy.pad(chances, (size, 0))) / 2
@@ -129,6 +133,17 @@ def tuning(comparisons: Sequence[Comparison], metrics: Sequence[str]) -> Tuning:
     if findings == {"better"}:
         return "helped"
     return "hurt" if findings == {"worse"} or (not findings and found.get(LOSS) == "worse") else "unclear"
+
+
+def against_yardstick(comparisons: Sequence[Comparison], metrics: Sequence[str]) -> Tuning:
+    """A constant is always valid JSON, so where fields are scored too, validity has no say. Nor has loss."""
+    deciding = [name for name in metrics if name != LOSS and (name != "json" or "json_fields" not in metrics)]
+    return tuning([each for each in comparisons if each.metric in deciding], deciding)
+
+
+def worst(words: Iterable[Tuning]) -> Tuning:
+    """Tuning must help against every yardstick, so a false `helped` is no likelier than against the best alone."""
+    return min(words, key=["hurt", "unmeasured", "unclear", "helped"].index)
 
 
 def dropped(comparisons: Sequence[Comparison]) -> list[Comparison]:

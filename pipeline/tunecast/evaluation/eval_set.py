@@ -1,14 +1,17 @@
 """The rows that every model and file is asked alike, and the one rule for how long an answer may be."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from tunecast.data.encode import Example, read_lines
+from tunecast.data.thoughts import Thoughts
 from tunecast.evaluation import general
 from tunecast.evaluation.answers import TOP, Query, read_answers
 from tunecast.evaluation.evaluate import MORE_TOKENS
-from tunecast.store.content import Content
+from tunecast.store import files
+from tunecast.store.content import Content, unkeyed
 from tunecast.tokenizer.chat import Chat
 
 Reads = Literal["logprobs", "match", "start", "whole"]
@@ -30,6 +33,11 @@ def query_for(example: Example, index: int, max_tokens: int, reads: Reads = "mat
     return Query(example, example.answer_ids[:max_tokens], limit, needed, to_show)
 
 
+@functools.lru_cache(maxsize=1)
+def _chat(tokenizer: Content) -> Chat:
+    return Chat.load(tokenizer.path)
+
+
 @dataclass(frozen=True)
 class EvalSet:
     tokenizer: Content
@@ -46,21 +54,42 @@ class EvalSet:
     follows: Content | None = None
     """Another model's answers to a phase's rows. This one is read along the same tokens, at that model's likeliest."""
     without_loss: bool = False
+    prefix: Content | None = None
+    """The ids that come before each row's own prompt."""
+    preferred: bool = False
+    """Whether the rows are a phase's, and a chosen or good answer stands as the right one."""
+    task: Content | None = unkeyed(default=None)
+    """The labels and the leaked rows. No answer depends on it, and scores do."""
+
+    @property
+    def chat(self) -> Chat:
+        return _chat(self.tokenizer)
+
+    def shared_ids(self) -> list[int]:
+        return files.read_json(self.prefix.path) if self.prefix else []
 
     def items(self) -> list[dict[str, Any]]:
         return read_lines(self.rows.path, self.samples) if self.rows else []
 
     def examples(self) -> list[Example]:
         """A pair gives two, the chosen answer first."""
-        found = []
+        found, shared = [], self.shared_ids()
         for item in self.items():
+            item["prompt_ids"] = shared + item["prompt_ids"]
+            if self.preferred and item.get("good"):
+                item["answer"] = self.chat.decode(item["answer_ids"][:-1])
             found.append(Example(**{"prompt": "", **item}))
             if self.method in PAIRED:
                 found.append(found[-1].model_copy(update={"answer_ids": item["rejected_ids"]}))
         return found
 
     def queries(self, examples: list[Example], chat: Chat) -> list[Query]:
-        found = [query_for(each, at, self.max_tokens, self.reads, self.shown) for at, each in enumerate(examples)]
+        found, thoughts = [], Thoughts.of(chat)
+        for at, each in enumerate(examples):
+            query = query_for(each, at, self.max_tokens, self.reads, self.shown)
+            # The tuned model's wrong answers are followed to their end, which shows what they are.
+            shown = self.max_tokens if query.shown and self.shown == "short" else query.shown
+            found.append(dataclasses.replace(query, shown=shown, thoughts=thoughts))
         if self.without_loss:
             found = [dataclasses.replace(each, along=[]) for each in found]
         elif self.follows:

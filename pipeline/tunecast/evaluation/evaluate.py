@@ -106,7 +106,11 @@ class _Row:
             return 0
         if have < wanted:
             return min(wanted, self.query.limit) - have
-        start = self.backend.decode(self.answer.ids).strip().rstrip("\ufffd")
+        text, thoughts = self.backend.decode(self.answer.ids), self.query.thoughts
+        thinks = text.lstrip().startswith(thoughts.openings) or thoughts.have_ended(example.answer or "")
+        if thinks and example.answer is not None and not thoughts.have_ended(text):
+            return self.query.limit - have
+        start = thoughts.answer(text).rstrip("\ufffd")
         if not any(each.startswith(start) for each in self._right()):
             return 0
         return min(max(len(example.answer_ids), have) + MORE_TOKENS, self.query.limit) - have
@@ -116,7 +120,7 @@ class _Row:
         example = self.query.example
         if example.answer is None:
             return []
-        return [example.answer.strip(), self.backend.decode(example.answer_ids[:-1]).strip()]
+        return list(map(self.query.thoughts.answer, (example.answer, self.backend.decode(example.answer_ids[:-1]))))
 
     def finished(self) -> Answer:
         answer, ids = self.answer, self.answer.ids
@@ -125,7 +129,7 @@ class _Row:
             return answer
         whole = self.backend.decode(ids[:-1] if answer.stopped else ids)
         if self.query.example.answer is not None:
-            answer.exact = answer.stopped and whole.strip() in self._right()
+            answer.exact = answer.stopped and self.query.thoughts.answer(whole) in self._right()
         if answer.exact or ids == self.query.example.answer_ids:
             answer.text = whole
         elif (most := max(self.query.needed, self.query.shown)) and not self.lacking(to_show=True):

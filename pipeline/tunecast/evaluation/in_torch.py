@@ -1,11 +1,11 @@
 """The backend for a model in PyTorch. It loads the model when it is first asked, on the fastest device that works."""
 
 import contextlib
-import functools
 import gc
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,10 +16,11 @@ from tunecast.data.packed import Tokens
 from tunecast.errors import StageError
 from tunecast.evaluation.answers import FLOOR, Logprobs, Query
 from tunecast.evaluation.evaluate import OutOfTime
-from tunecast.model import by_layer, hardware, inference, loading
+from tunecast.model import by_layer, hardware, inference, loading, packing
 from tunecast.model.base import Model
 from tunecast.model.families import family
 from tunecast.model.hardware import Device
+from tunecast.model.shared_prefix import SharedPrefix
 
 SCORED_AT_ONCE, GENERATED_AT_ONCE, STREAMED_AT_ONCE = 2048, 4096, 12_288
 """In tokens. A GPU that is sent each layer for each pass waits for the disk, so it takes many rows in one."""
@@ -67,14 +68,17 @@ class TorchBackend:
         stops: Iterable[int] = (),
         decode: Callable[[list[int]], str] = str,
         minutes: float = math.inf,
+        prefix: Sequence[int] = (),
     ) -> None:
-        """The `minutes` count from when the model is loaded."""
+        """The `minutes` count from when the model is loaded. Every prompt will begin with `prefix`, and go on."""
         # The last model is held in reference cycles, and this one should take its memory.
         gc.collect()
         hardware.reuse_freed_memory()
         self.stops, self._decode, self._model, self._minutes = set(stops), decode, model, minutes
         shape = loading.skeleton(model.base.weights.path, model.base.trust_remote_code, whole=model.base.takes_images)
         self._placements, self._has_gpu = placements(model, shape, device), Device.choose(device).is_gpu
+        self._prefix = list(prefix) if packing.is_only_attention(shape) and not model.base.takes_images else []
+        self._shared: SharedPrefix | None = None
         self._loaded: Any = None
         self._adapted: Any = None
         self._adapter_on = True
@@ -110,13 +114,15 @@ class TorchBackend:
         """What `take` keeps of each row's log-probabilities over the whole vocabulary."""
 
         def work(part: slice, model: Any) -> list[T]:
-            return [take(*each) for each in enumerate(inference.log_probabilities(model, rows[part]), part.start)]
+            read = self._shared.log_probabilities if self._shared else partial(inference.log_probabilities, model)
+            return [take(*each) for each in enumerate(read(rows[part]), part.start)]
 
         return self._in_batches("scoring", [len(row.ids) for row in rows], self.scored_at_once, work)
 
     def generate(self, prompts: Sequence[list[int]], limits: Sequence[int]) -> Iterator[list[int]]:
         def work(part: slice, model: Any) -> list[list[int]]:
-            return inference.generate(model, prompts[part], limits[part], sorted(self.stops))
+            write = self._shared.generate if self._shared else partial(inference.generate, model)
+            return write(prompts[part], limits[part], sorted(self.stops))
 
         lengths = [len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)]
         return self._in_batches("answering", lengths, GENERATED_AT_ONCE, work)
@@ -124,9 +130,9 @@ class TorchBackend:
     def _in_batches(
         self, label: str, lengths: Sequence[int], tokens: int, work: Callable[[slice, Any], list[T]]
     ) -> Iterator[T]:
-        for part in inference.batches(lengths, tokens):
+        for part in inference.batches([each - len(self._prefix) for each in lengths], tokens):
             progress.update(label, part.start, len(lengths))
-            yield from self._on_a_device_that_works(functools.partial(work, part))
+            yield from self._on_a_device_that_works(partial(work, part))
         progress.close_bars()
 
     def _on_a_device_that_works(self, work: Callable[[Any], T]) -> T:
@@ -143,7 +149,7 @@ class TorchBackend:
                     raise
                 cause = "gives NaN" if isinstance(error, NotANumber) else "runs out of memory"
                 progress.say(f"  The model {cause} on {self._placements.pop(0)}. Trying {self._placements[0]}.")
-            model = self._loaded = self._adapted = None
+            model = self._loaded = self._adapted = self._shared = None
             hardware.release_gpu_memory()
 
     def _load(self) -> Any:
@@ -168,6 +174,7 @@ class TorchBackend:
         whole = [each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)]
         for module in (*whole, *by_layer.layers_of(model)):
             module.register_forward_pre_hook(look_at_the_clock)
+        self._shared = SharedPrefix(model, self._prefix) if self._prefix else None
         self._loaded = model
         return model
 

@@ -1,7 +1,8 @@
-"""Task metrics: each gives one answer a score, higher being better."""
+"""Task metrics: each gives one answer a score."""
 
 import json
 import math
+import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from tunecast.data.encode import Example
+from tunecast.data.thoughts import Thoughts
 from tunecast.errors import InputError
 from tunecast.evaluation import scripts
 from tunecast.store.content import Content
 
 NEEDS_NO_ANSWER = ("json",)
 LABEL_WORDS = 4
+ROWS_TO_TRY = 4
 MOST = 0.8
 """The share of rows that must look alike for them to decide the kind of task."""
 
@@ -62,22 +65,30 @@ class Metric:
         score = self.scorer("held-out row")
         return [score(*pair, number) for number, pair in enumerate(zip(answers, examples, strict=False), 1)]
 
+    def lower_is_better(self, examples: Sequence[Example]) -> bool:
+        """As for an error rate: some rows score lower with their own answer than with another's, and none higher."""
+        by_answer = {each.answer: each for each in reversed(examples) if each.answer and self.script}
+        rows = list(by_answer.values())[::-1][:ROWS_TO_TRY]
+        answers = [each.answer or "" for each in rows]
+        own, others = self.scores(answers, rows), self.scores(answers[1:] + answers[:1], rows)
+        return len(rows) > 1 and own != others and all(map(operator.le, own, others))
 
-def suited_to(examples: Sequence[Example]) -> list[str]:
+
+def suited_to(examples: Sequence[Example], thoughts: Thoughts = Thoughts()) -> list[str]:  # noqa: B008 (it is frozen)
     """Raw text has no answer to score, and so only its loss."""
-    answers = [each.answer.strip() for each in examples if each.answer is not None]
+    answers = [thoughts.answer(each.answer) for each in examples if each.answer is not None]
     if len(answers) < max(1, len(examples)):
         return []
     if any(each.calls for each in examples):
         return ["tool_call"]
-    if sum(isinstance(_parsed(answer), dict | list) for answer in answers) >= MOST * len(answers):
+    if sum(isinstance(parsed(answer), dict | list) for answer in answers) >= MOST * len(answers):
         return ["json", "json_fields"]
     # Chinese and Japanese put no spaces between words.
     short = sum(len(re.findall(r"[^\s\u3040-\u9fff]+|[\u3040-\u9fff]{1,2}", each)) <= LABEL_WORDS for each in answers)
     return ["exact_match"] if short >= MOST * len(answers) or len(set(answers)) <= len(answers) / 3 else ["chrf"]
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -91,9 +102,9 @@ def _leaves(value: Any, path: tuple[Any, ...] = ()) -> set[tuple[Any, ...]]:
     return {leaf for key, each in inner for leaf in _leaves(each, (*path, key))}
 
 
-def _json_fields(answer: str, example: Example) -> float:
+def json_fields(answer: str, example: Example) -> float:
     """The share of fields, of either side, that have the same value in both."""
-    ours, theirs = _parsed(answer), _parsed(example.answer or "")
+    ours, theirs = parsed(answer), parsed(example.answer or "")
     if ours is None:
         return 0
     written, wanted = _leaves(ours), _leaves(theirs)
@@ -131,8 +142,8 @@ def _chrf(answer: str, example: Example) -> float:
 
 BUILT_IN: dict[str, Callable[[str, Example], float]] = {
     "exact_match": lambda answer, example: answer.strip() == (example.answer or "").strip(),
-    "json": lambda answer, example: isinstance(_parsed(answer), dict | list),
-    "json_fields": _json_fields,
+    "json": lambda answer, example: isinstance(parsed(answer), dict | list),
+    "json_fields": json_fields,
     "tool_call": calls_match,
     "chrf": _chrf,
 }

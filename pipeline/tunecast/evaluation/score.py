@@ -7,15 +7,19 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from tunecast.data.encode import Example
-from tunecast.evaluation import general
+from tunecast.data.encode import Example, identity
+from tunecast.data.thoughts import Thoughts
+from tunecast.data.twins import twin_key_of
+from tunecast.evaluation import breakdown, general
 from tunecast.evaluation.answers import TOP, Answer, key_of
 from tunecast.evaluation.compare import LOSS, MARGIN, Row, mean
 from tunecast.evaluation.eval_set import PAIRED, EvalSet, Reads
 from tunecast.evaluation.figures import RowScore, exact_match, figures, row_score
-from tunecast.evaluation.metrics import Metric
+from tunecast.evaluation.metrics import Metric, calls_match
 from tunecast.evaluation.reference import ReferenceRow
-from tunecast.outcome import Figures
+from tunecast.evaluation.task import Task
+from tunecast.outcome import Confusion, Degenerate, Figures
+from tunecast.store.hashing import digest
 from tunecast.tokenizer.chat import Chat
 
 F = TypeVar("F", bound=Figures)
@@ -24,16 +28,27 @@ Rows = Sequence[tuple[str, Example, Answer]]
 
 class Scores(BaseModel):
     measures: dict[str, dict[str, Row]] = {}
+    well_formed: dict[str, Row] = {}
+    """Whether each answer is neither empty, endless nor repeating, where that is known."""
     figures: Figures = Figures()
+    confusions: list[Confusion] = []
+    rows: list[str] = []
+    """Each row's identity, by which `measures` has it."""
+    leaked: list[bool] = []
     texts: list[str | None] = []
-    exact: list[bool | None] = []
+    right: list[bool | None] = []
     general_texts: list[str | None] = []
     effect: list[RowScore] = []
     """On a phase's rows: against the model after the phase, with the model before it as the base."""
 
     def over(self, others: F) -> F:
         """Those figures, with these in their place wherever they were measured."""
-        return others.model_copy(update=self.figures.model_dump(exclude_defaults=True))
+        measured = {name: value for name, value in self.figures if value != Figures.model_fields[name].default}
+        if any(self.leaked):
+            measured = {
+                name: value for name, value in Figures() if name.startswith(("exact", "loss", "rows"))
+            } | measured
+        return others.model_copy(update=measured)
 
 
 def reads_of(metrics: Sequence[Metric]) -> Reads:
@@ -50,19 +65,32 @@ def score(
 ) -> Scores:
     """`reference` and `base` are other models' answers, for the KL on general prompts and for a phase's effect."""
     examples, count = eval_set.examples(), len(answers) - (len(general.EXCHANGES) if eval_set.general else 0)
-    rows = list(zip(_identities(examples), examples, answers[:count], strict=False))
+    chat, task = eval_set.chat, Task.load(eval_set.task.path) if eval_set.task else Task()
+    thoughts, leaks = Thoughts.of(chat), set(task.leaked)
+    every = list(zip(_identities(examples, thoughts), examples, answers[:count], strict=False))
+    found = Scores(rows=[row[0] for row in every], texts=[each.text for *_, each in every])
+    found.leaked = [
+        bool(leaks) and not leaks.isdisjoint([twin_key_of(each, chat), digest(each.prompt_ids)]) for _, each, _ in every
+    ]
+    left_out = set(itertools.compress(found.rows, found.leaked))
     # Right answers are known without generating, so those after the first that is missing would flatter a model.
-    done = list(itertools.takewhile(lambda row: row[2].done, rows))
-    measures = _of_phase(eval_set, done, metrics) if eval_set.method else _of_task(eval_set, done, metrics)
-    losses = {row: Row(-sum(own), len(own)) for row, _, each in rows if (own := each.logprobs.answer)}
+    done = list(itertools.takewhile(lambda row: row[2].done, every))
+    measures = _of_phase(eval_set, done, metrics) if eval_set.method else _of_task(eval_set, chat, done, metrics)
+    losses = {row: Row(-sum(own), len(own)) for row, _, each in every if (own := each.logprobs.answer)}
     if eval_set.method in (None, "sft"):
         measures[LOSS] = losses
-    asked = [metric.name for metric in metrics]
-    shown = {name: mean(own.values()) for name, own in measures.items() if own and (eval_set.method or name in asked)}
-    found = Scores(measures=measures, texts=[each.text for *_, each in rows], exact=[each.exact for *_, each in done])
-    found.figures = Figures(metrics=shown, **exact_match(found.exact))
-    if losses:
-        found.figures.loss, found.figures.rows = mean(losses.values()), len(losses)
+    found.measures = {name: {at: own[at] for at in own if at not in left_out} for name, own in measures.items()}
+    asked, kept = [metric.name for metric in metrics], [row for row in done if row[0] not in left_out]
+    shown = {name: mean(own.values()) for name, own in found.measures.items() if own}
+    found.figures = Figures(
+        metrics={name: value for name, value in shown.items() if eval_set.method or name in asked},
+        **exact_match([each.exact for *_, each in kept]),
+    )
+    if own_losses := [row for at, row in losses.items() if at not in left_out]:
+        found.figures.loss = mean(own_losses)
+    found.figures.rows = len(own_losses or kept)
+    if not eval_set.method:
+        _break_down(found, eval_set, task, thoughts, done, kept)
     if eval_set.general:
         found.general_texts = [each.text for each in answers[count:]]
         forgotten = _against(reference[-len(general.EXCHANGES) :], answers[count:])
@@ -72,36 +100,61 @@ def score(
     return found
 
 
-def _identities(examples: Sequence[Example]) -> list[str]:
-    """By content, so that a row is the same one in any order. Equal rows are numbered."""
+def _identities(examples: Sequence[Example], thoughts: Thoughts) -> list[str]:
+    """By text, so that a row is the same one in any order, prompt and tokenizer. Equal rows are numbered."""
     seen = collections.defaultdict[str, Iterator[int]](itertools.count)
-    return [f"{key}-{next(seen[key])}" for key in map(key_of, examples)]
+    keys = (
+        digest([identity(each.messages), thoughts.answer(each.answer)])
+        if each.messages and each.answer
+        else key_of(each)
+        for each in examples
+    )
+    return [f"{key[:16]}-{next(seen[key])}" for key in keys]
 
 
-def _of_task(eval_set: EvalSet, rows: Rows, metrics: Sequence[Metric]) -> dict[str, dict[str, Row]]:
-    answered = [row for row in rows if row[1].answer is not None]
-    found = {}
-    for metric in metrics:
-        texts, examples = [each.text or "" for *_, each in answered], [example for _, example, _ in answered]
-        if metric.name == "chrf":
-            texts, examples = _openings(eval_set, answered)
-        if metric.name != LOSS:
-            exact = [float(bool(each.exact)) for *_, each in answered]
-            values = exact if metric.name == "exact_match" else metric.scores(texts, examples)
-            found[metric.name] = {row[0]: Row(value) for row, value in zip(answered, values, strict=True)}
+def _break_down(found: Scores, eval_set: EvalSet, task: Task, thoughts: Thoughts, done: Rows, kept: Rows) -> None:
+    def pair(example: Example, answer: Answer) -> tuple[str, str]:
+        return thoughts.answer(example.answer or ""), thoughts.answer(answer.text or "")
+
+    written = [row for row in done if row[2].text is not None]
+    flaws = {at: breakdown.flaw(own, each, pair(own, each)[1], eval_set.max_tokens) for at, own, each in written}
+    found.well_formed = {row: Row(float(not flaw)) for row, flaw in flaws.items() if flaw is not None}
+    if found.well_formed and eval_set.shown == "short":
+        counts = collections.Counter(filter(None, flaws.values()))
+        found.figures.degenerate = Degenerate(answers=len(found.well_formed), **counts)
+    for _, example, answer in done if task.has_one_right_answer else ():
+        right = answer.exact
+        if right is False and answer.text and "json" in task.metrics:
+            right = breakdown.is_wholly_right(*pair(example, answer))
+        found.right.append(calls_match(answer.text or "", example) if example.calls else right)
+    answered = [row[1:] for row in kept if row[1].answer is not None]
+    # A wrong answer that was cut short for people to read would pass for an invented one.
+    whole = eval_set.shown == "short" or eval_set.reads == "whole"
+    if answered and whole and all(answer.text is not None for _, answer in answered):
+        pairs = list(itertools.starmap(pair, answered))
+        found.figures = found.figures.model_copy(update=breakdown.figures(task, pairs))
+        found.confusions = breakdown.confusions(task, pairs) if task.has_one_right_answer else []
+
+
+def _of_task(eval_set: EvalSet, chat: Chat, rows: Rows, metrics: Sequence[Metric]) -> dict[str, dict[str, Row]]:
+    """A user's function gets the whole answer, and a built-in metric what follows the thought."""
+    answered, thoughts, found = [row for row in rows if row[1].answer is not None], Thoughts.of(chat), {}
+
+    def read(text: str | None, metric: Metric) -> str:
+        text = (text or "") if metric.script else thoughts.answer(text or "")
+        # chrF takes the start of both answers, so that long prose need not be written to its end.
+        ids = chat.encode_continuation(text) if metric.name == "chrf" else []
+        return chat.decode(ids[: eval_set.max_tokens]) if len(ids) > eval_set.max_tokens else text
+
+    for metric in (each for each in metrics if each.name != LOSS):
+        if metric.name == "exact_match":
+            values, lower = [float(bool(each.exact)) for *_, each in answered], False
+        else:
+            examples = [each.model_copy(update={"answer": read(each.answer, metric)}) for _, each, _ in answered]
+            values = metric.scores([read(each.text, metric) for *_, each in answered], examples)
+            lower = metric.lower_is_better(examples)
+        found[metric.name] = {row[0]: Row(value, 1, 0, lower) for row, value in zip(answered, values, strict=True)}
     return found
-
-
-def _openings(eval_set: EvalSet, rows: Rows) -> tuple[list[str], list[Example]]:
-    """The first `max_tokens` of both answers, so that long prose need not be written to its end."""
-    chat, limit = Chat.load(eval_set.tokenizer.path), eval_set.max_tokens
-
-    def opening(text: str | None) -> str:
-        ids = chat.encode_continuation(text or "")
-        return chat.decode(ids[:limit]) if len(ids) > limit else text or ""
-
-    cut = [example.model_copy(update={"answer": opening(example.answer)}) for _, example, _ in rows]
-    return [opening(each.text) for *_, each in rows], cut
 
 
 def _of_phase(eval_set: EvalSet, rows: Rows, metrics: Sequence[Metric]) -> dict[str, dict[str, Row]]:
@@ -112,11 +165,10 @@ def _of_phase(eval_set: EvalSet, rows: Rows, metrics: Sequence[Metric]) -> dict[
         preferred = {row: Row(float(each > 0)) for row, each in margins.items()}
         return {"preferred": preferred, MARGIN: {row: Row(each) for row, each in margins.items()}}
     if eval_set.method == "kto":
-        # The good answers' mean less the bad ones'.
-        marked = zip(names, along, (item["good"] for item in eval_set.items()), strict=False)
-        return {
-            MARGIN: {row: Row(sum(own) / len(own) * (1 if good else -1), 1, int(good)) for row, own, good in marked}
-        }
+        # The good answers' mean less the bad ones'. With one kind alone, making every answer unlikely would do.
+        marked = list(zip(names, along, (item["good"] for item in eval_set.items()), strict=False))
+        signed = {row: Row(sum(own) / len(own) * (1 if good else -1), 1, int(good)) for row, own, good in marked}
+        return {MARGIN: signed if len({good for *_, good in marked}) > 1 else {}}
     if not metrics:
         return {}
     rewards = metrics[0].scores([each.text or "" for *_, each in rows], [example for _, example, _ in rows])

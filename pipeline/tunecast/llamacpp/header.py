@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 from tunecast.errors import CheckError, InputError
 
 U16, U32, I32, F32, BOOL, STRING, ARRAY = 2, 4, 5, 6, 7, 8, 9
+TEMPERATURE = "general.sampling.temp"
 _CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 

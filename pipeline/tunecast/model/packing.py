@@ -139,12 +139,22 @@ def _fused_attention(q: Any, k: Any, v: Any, visible: Any, dropout: float, scale
     return functional.scaled_dot_product_attention(q, k, v, visible, dropout, **options)
 
 
+def masked_attention(q: Any, k: Any, v: Any, visible: Any, dropout: float, scale: Any, cap: Any) -> torch.Tensor:
+    """Causal where `visible` is None. `cap` bounds the scores, as Gemma 2's are."""
+    repeats = q.shape[1] // k.shape[1]
+    if repeats > 1 and (cap or (q.is_cuda and not (visible is None and varlen.has_flash(v)))):
+        k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+    if not cap:
+        return _fused_attention(q, k, v, visible, dropout, scale)
+    scores = (torch.tanh(q @ k.transpose(2, 3) * (scale / cap)) * cap).masked_fill(~visible, -torch.inf)
+    return functional.dropout(scores.softmax(-1, dtype=torch.float32), dropout).to(v.dtype) @ v
+
+
 def _attend(
     module: Any, query: Any, key: Any, value: Any, mask: Any, *, batch: Batch, dropout: float = 0.0, **options: Any
 ) -> tuple[torch.Tensor, None]:
     scale, cap, window = (options.get(name) for name in ("scaling", "softcap", "sliding_window"))
     by_token = [states.squeeze(0).transpose(0, 1) for states in (query, key, value)]
-    repeats = query.shape[1] // key.shape[1]
     results = []
     for group in batch.groups:
         q, k, v = (batch.rows(states, group).transpose(1, 2) for states in by_token)
@@ -152,14 +162,7 @@ def _attend(
         visible: Any = None
         if cap or (window and window < length):
             visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (window or length))
-        if repeats > 1 and (cap or (q.is_cuda and not (visible is None and varlen.has_flash(v)))):
-            k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
-        if cap:
-            scores = (torch.tanh(q @ k.transpose(2, 3) * (scale / cap)) * cap).masked_fill(~visible, -torch.inf)
-            result = functional.dropout(scores.softmax(-1, dtype=torch.float32), dropout).to(v.dtype) @ v
-        else:
-            result = _fused_attention(q, k, v, visible, dropout, scale)
-        results.append(result.transpose(1, 2).flatten(0, 1))
+        results.append(masked_attention(q, k, v, visible, dropout, scale, cap).transpose(1, 2).flatten(0, 1))
     return batch.joined(results), None
 
 
@@ -193,6 +196,10 @@ def supports(model: Any) -> bool:
     # Mistral's multimodal class only wraps a language model, where another family's may change its positions.
     wrapper = config if model.config.model_type == "mistral3" else model.config
     return family(wrapper.model_type).packs and not both_ways and not hasattr(model, "image_processor")
+
+
+def is_only_attention(model: Any) -> bool:
+    return supports(model) and not _mixers(model)
 
 
 def _mixers(model: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tunecast.checks.any_file import own_turns
 from tunecast.llamacpp import vocabulary as fields
-from tunecast.llamacpp.header import Header
+from tunecast.llamacpp.header import TEMPERATURE, Header
 from tunecast.ollama import go_template, layout
 
 LEAST_CONTEXT = 4096
@@ -54,6 +54,8 @@ def compose(header: Header, context: int | None, longest: int, system: str | Non
         "repeat_penalty": 1,
         "stop": [text for text in dict.fromkeys(stops) if text.isprintable() and '"""' not in text],
     }
+    if TEMPERATURE in header.fields:
+        parameters["temperature"] = round(header.get(TEMPERATURE), 4)
     try:
         learned = layout.learn(turns, with_tools=False)
     except layout.Inexpressible as error:

@@ -8,10 +8,10 @@ from typing import Any
 import jinja2
 
 from tunecast import progress
-from tunecast.outcome import Outcome, Rows
+from tunecast.outcome import Figures, Outcome, Rows
 from tunecast.report import plots, text, verdict
 
-ANSWERS_SHOWN = 8
+ANSWERS_SHOWN = 12
 
 
 class Html(str):
@@ -31,6 +31,7 @@ def _views() -> Any:
     loader = jinja2.PackageLoader("tunecast.report", ".")
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     pages.filters |= {"size": progress.size, "printable": text.printable}
+    pages.tests["disagree"] = text.disagree
     pages.globals |= {"plots": plots, "text": text, "verdict": verdict}
     return pages.get_template("views.html.jinja").module
 
@@ -50,8 +51,22 @@ def fragment(result: Outcome) -> str:
         if (each.quant, each.imatrix, each.fitted) not in published:
             label = each.quant + (" + imatrix" if each.imatrix else "") + (" + fit" if each.fitted else "")
             points.append((label, each.bytes / 1e6, each.kl or 0, False))
-    answered = text.by_interest(result.answers)
-    return _views().report(result, points, answered[:ANSWERS_SHOWN], sum(map(text.disagree, answered)))
+    return _views().report(result, points, text.worst_first(result)[:ANSWERS_SHOWN], _headline(result))
+
+
+def _headline(result: Outcome) -> tuple[str, list[tuple[str, float, bool]]]:
+    """A task metric from 0 to 1, with each model's figure and whether that model is this run's."""
+    known = [name for name in result.models.get("trained", Figures()).metrics if name in (*verdict.SHARES, "chrf")]
+    metric = "json_fields" if "json_fields" in known else next(iter(known), "")
+    named = [
+        (label, result.models.get(name), name in text.TUNED)
+        for name, label in text.MODEL_NAMES.items()
+        if name != "base"
+    ]
+    named += [(f"{file.quant}, {progress.size(file.bytes)}", file, True) for file in result.whole_files]
+    return metric, [
+        (label, each.metrics[metric], ours) for label, each, ours in named if each and metric in each.metrics
+    ]
 
 
 def preview(result: Rows) -> str:

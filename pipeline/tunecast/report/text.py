@@ -4,18 +4,25 @@ import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tunecast import progress
-from tunecast.outcome import Answers, Figures, Outcome, Rows
+from tunecast.outcome import Answers, Audited, AuditSummary, Figures, LabelFigures, Outcome, Rows
 from tunecast.report import verdict
 
 MODEL_NAMES = {
     "original": "original",
+    "prompted": "original, told the task",
+    "commonest": "commonest answer",
+    "simple": "no language model",
+    "imported": "adapter as it came",
+    "last_release": "last release",
     "base": "base, adapter off",
     "trained": "as trained",
     "merged": "merged onto original",
 }
+TUNED = ("trained", "merged")
+LABELS_SHOWN, LABELS_DRAWN = 5, 16
 LEGEND = (
     "Loss is on the held-out answers. KL is how far a model's probabilities are from the trained model's, and general "
     "KL from the original's on prompts outside the task. Lower is better, and a KL of 0 means equal."
@@ -38,7 +45,7 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 def figure_rows(result: Outcome) -> list[list[str]]:
     """A column that no model has a figure for is left out."""
     named: list[tuple[list[str], Figures]] = [
-        ([MODEL_NAMES[name], "", ""], each) for name, each in result.models.items()
+        ([label, "", ""], result.models[name]) for name, label in MODEL_NAMES.items() if name in result.models
     ]
     for file in result.files:
         name = file.path.name if file.path.name != "model.gguf" else file.quant
@@ -65,32 +72,63 @@ def figure_rows(result: Outcome) -> list[list[str]]:
     return [[row[at] for at in filled] for row in rows]
 
 
-def verdict_lines(result: Outcome) -> str:
+def _wrapped(lines: Iterable[str], bullet: str = "") -> str:
     width = min(120, shutil.get_terminal_size().columns) if sys.stdout.isatty() else 10**6
-    lines = []
-    for each in verdict.statements(result):
-        lines += textwrap.wrap(each.text, width, subsequent_indent="  ")
-        for advice in each.advice:
-            lines += textwrap.wrap(advice, width, initial_indent="  - ", subsequent_indent="    ")
-    return "\n".join(lines)
+    return "\n".join(textwrap.fill(each, width, initial_indent=bullet, subsequent_indent="  ") for each in lines)
 
 
-def by_interest(answers: Sequence[Answers]) -> list[Answers]:
-    """First the rows where a file and the trained model disagree, then those that tuning changed or gets wrong."""
+def details(result: Outcome) -> list[str]:
+    """The intervals and the remarks behind each statement."""
+    found = [(each, " ".join(filter(None, [each.detail, *each.advice]))) for each in verdict.statements(result)]
+    subjects = {name: MODEL_NAMES[name] for name in verdict.YARDSTICKS}
+    named = ((subjects.get(each.about, each.about), said) for each, said in found if said)
+    return [f"{about[0].upper()}{about[1:]}: {said}" for about, said in named]
 
-    def dullness(row: Answers) -> tuple[bool, bool, bool]:
-        trained = row.answers["trained"].strip()
-        return (
-            not disagree(row),
-            row.answers.get("original", trained).strip() == trained,
-            trained == (row.expected or "").strip(),
+
+def shipped(result: Outcome) -> tuple[str, Figures]:
+    """The smallest file or, before there is one, the model as trained."""
+    files = [file for file in result.whole_files if file.metrics]
+    return (files[0].quant, files[0]) if files else ("trained", result.models.get("trained", Figures()))
+
+
+def weak_labels(figures: Figures) -> list[tuple[str, LabelFigures]]:
+    """The most rows missed first."""
+    return sorted(figures.by_label.items(), key=lambda each: (-each[1].rows * (1 - each[1].recall), each[0]))
+
+
+def weak_spots(result: Outcome) -> list[str]:
+    figures, found = shipped(result)[1], []
+    if missed := [each for each in weak_labels(figures) if each[1].recall < 1][:LABELS_SHOWN]:
+        named = (f"{label[:60]} ({round(each.recall * each.rows)} of {each.rows} right)" for label, each in missed)
+        found.append(f"Most missed labels: {', '.join(named)}.")
+    if fields := sorted(figures.by_field.items(), key=lambda each: each[1])[:LABELS_SHOWN]:
+        found.append(f"Right by field: {', '.join(f'{name[:60]} {share:.1%}' for name, share in fields)}.")
+    return found
+
+
+def worst_first(result: Outcome) -> list[Answers]:
+    """Of the scored rows: those that a file lost, those that the tuned model scores lowest on, and then the rest."""
+    lower = {each.metric for each in result.comparisons if each.lower_is_better}
+
+    def rank(row: Answers) -> tuple[bool, float, bool, float]:
+        scores = row.scores.get("trained", {})
+        lost = (
+            row.right.get("trained", True)
+            and disagree(row)
+            and not all(row.right.get(name, False) for name in files(row))
         )
+        task = sum(-each if name in lower else each for name, each in scores.items() if name != "loss")
+        return not (lost and (row.right or not scores)), task, not disagree(row), -scores.get("loss", 0)
 
-    return sorted((row for row in answers if "trained" in row.answers), key=dullness)
+    return sorted((row for row in result.answers if "trained" in row.answers and not row.leaked), key=rank)
+
+
+def files(row: Answers) -> list[str]:
+    return [name for name in row.answers if name not in MODEL_NAMES]
 
 
 def disagree(row: Answers) -> bool:
-    return len({answer.strip() for name, answer in row.answers.items() if name not in ("original", "base")}) > 1
+    return len({row.answers[name].strip() for name in (*TUNED, *files(row)) if name in row.answers}) > 1
 
 
 def stages(result: Outcome) -> str:
@@ -116,17 +154,17 @@ def example(row: Answers) -> str:
 
 
 def in_order(row: Answers) -> list[str]:
-    """The base that training saw is shown only where the original is not."""
-    first = "original" if "original" in row.answers else "base"
-    others = [name for name in row.answers if name not in ("original", "base")]
-    return [first, *others] if first in row.answers else others
+    """Beside the tuned model and its files, the best that is known of the original."""
+    first = [name for name in ("prompted", "original", "base") if name in row.answers][:1]
+    return [*first, *(name for name in TUNED if name in row.answers), *files(row)]
 
 
 def summary(result: Outcome) -> str:
-    parts = [verdict_lines(result)]
+    parts = [_wrapped(each.text for each in verdict.statements(result))]
     if result.models or any(file.kl is not None for file in result.files):
-        parts.append(table(figure_rows(result)) + (f"\n{LEGEND}" if result.stages else ""))
-        parts += map(example, by_interest(result.answers)[:1] if result.stages else result.answers[:3])
+        parts.append(table(figure_rows(result)) + (f"\n{_wrapped([LEGEND])}" if result.stages else ""))
+    parts.append(_wrapped([*weak_spots(result), *details(result)], "- "))
+    parts += map(example, worst_first(result)[:1] if result.stages else result.answers[:3])
     parts += [table([[name.capitalize(), said] for name, said in result.estimate.items()])] if result.estimate else []
     parts += [stages(result) if result.stages else checks(result)] if result.stages or result.checks else []
     notes = [f"Warning: {warning}" for warning in result.warnings]
@@ -153,6 +191,38 @@ def histogram(lengths: dict[int, int], bins: int = 8) -> list[tuple[str, int]]:
     ]
 
 
+def bars(head: tuple[str, str], counts: Sequence[tuple[str, int]]) -> str:
+    most = max(count for _, count in counts)
+    return table([[*head, ""], *([label, f"{count:,}", "█" * -(-40 * count // most)] for label, count in counts)])
+
+
+def label_counts(summary: AuditSummary | None) -> list[tuple[str, int]]:
+    """Of many labels, the commonest and the rarest."""
+    counts = [(" ".join(label.split())[:40], count) for label, count in (summary.labels if summary else {}).items()]
+    if len(counts) <= LABELS_DRAWN + 1:
+        return counts
+    half = LABELS_DRAWN // 2
+    others = counts[half:-half]
+    return [
+        *counts[:half],
+        (f"… {len(others)} more, on average", sum(n for _, n in others) // len(others)),
+        *counts[-half:],
+    ]
+
+
+def audit(result: Audited) -> str:
+    assert result.audit
+    parts = []
+    for kind in result.audit.counts:
+        own = [each for each in result.findings if each.kind == kind]
+        lines = [f"{kind}: {len(own):,} row(s)"]
+        for each in own[:LABELS_SHOWN]:
+            lines += [f"  {each.file} line {each.line}: {' '.join(each.prompt.split())[:80]!r}", f"    {each.detail}"]
+        parts.append("\n".join(lines))
+    closing = f"{result.audit.rows:,} rows were audited, with {len(result.findings):,} finding(s). No row was changed."
+    return printable("\n\n".join([*parts, "\n".join([closing, *(f"Warning: {each}" for each in result.warnings)])]))
+
+
 def preview(result: Rows) -> str:
     parts: list[str] = []
     for sample in result.samples:
@@ -165,11 +235,9 @@ def preview(result: Rows) -> str:
         phase, held_out = f"phase {sample.phase}" if sample.phase else "", "held out" if sample.held_out else ""
         notes = list(filter(None, [phase, f"{len(sample.ids)} tokens", held_out, sample.judged]))
         parts.append(f"── {sample.file} line {sample.row}, {', '.join(notes)}\n{text}")
-    bars = histogram(result.lengths)
-    most = max(count for _, count in bars)
-    drawn = [[label, f"{count:,}", "█" * -(-40 * count // most)] for label, count in bars]
     parts.append(f"Text in ⟦ ⟧ is trained. {result.rows:,} usable rows; {result.held_out:,} held out.")
-    parts.append(table([["Tokens", "Samples", ""], *drawn]))
+    parts.append(bars(("Tokens", "Samples"), histogram(result.lengths)))
+    parts += [bars(("Label", "Training rows"), counts)] if (counts := label_counts(result.audit)) else []
     notes = [f"Left out: {each.reason}" for each in result.dropped]
     notes += [f"Warning: {warning.splitlines()[0].rstrip(':')}" for warning in result.warnings]
     return printable("\n\n".join(filter(None, [*parts, "\n".join(notes)])))

@@ -3,13 +3,24 @@
 from collections.abc import Sequence
 
 from tunecast import progress
-from tunecast.outcome import Comparison, FileResult, Outcome, PhaseResult, Statement, Verdict
+from tunecast.outcome import Comparison, Degenerate, Figures, FileResult, Outcome, PhaseResult, Statement, Verdict
 
 SHARES = {"exact_match": "exact match", "json": "valid JSON", "json_fields": "JSON fields", "tool_call": "tool calls"}
-SHARES |= {"preferred": "preference accuracy"}
+SHARES |= {"preferred": "preference accuracy", "well_formed": "well-formed answers"}
 NAMES = SHARES | {"chrf": "chrF", "loss": "loss"}
-BAD = ("hurt", "degraded", "unsound")
+YARDSTICKS = {
+    "original": "the original",
+    "prompted": "the original with the task in its prompt",
+    "commonest": "always giving the commonest answer",
+    "imported": "the adapter that this run began with",
+    "simple": "a model that needs no language model",
+    "last_release": "the last release",
+}
+BAD = ("beaten", "hurt", "degenerate", "degraded", "unsound")
 OPEN = ("unclear", "unmeasured", "close")
+UNSAID = {"json_fields": "json", "preferred": "margin"}
+"""Beside the first measure, plain words leave out the second."""
+MANY_FLAWS = 0.1
 FORGETTING_KL = 1.0
 
 
@@ -26,74 +37,138 @@ def value(metric: str, number: float) -> str:
     return f"{number:.1%}" if metric in SHARES else f"{number:.3f}"
 
 
-def stated(found: Comparison, other: str) -> str:
-    scale, form, unit = (100, "+.1f", " points") if found.metric in SHARES else (1, "+.3f", "")
-    change, low, high = (format(scale * each, form) for each in (found.after - found.before, *found.interval))
+def brief(comparisons: Sequence[Comparison], other: str) -> str:
+    """The figures that decide, with no interval."""
+    deciding = _task(comparisons) or comparisons
+    unsaid = {UNSAID.get(each.metric) for each in deciding}
+    shown = [each for each in deciding if each.metric not in unsaid]
+    return "; ".join(_figures(each, other) for each in shown)
+
+
+def _figures(found: Comparison, other: str) -> str:
     return (
-        f"{name(found.metric)} {value(found.metric, found.after)}, against {value(found.metric, found.before)} {other} "
-        f"({change}{unit}, 95% interval {low} to {high}, {found.rows} rows)"
+        f"{name(found.metric)} {value(found.metric, found.after)}, against {value(found.metric, found.before)} {other}"
     )
+
+
+def stated(comparisons: Sequence[Comparison], other: str) -> str:
+    def one(found: Comparison) -> str:
+        scale, form, unit = (100, "+.1f", " points") if found.metric in SHARES else (1, "+.3f", "")
+        change, low, high = (format(scale * each, form) for each in (found.after - found.before, *found.interval))
+        return f"{_figures(found, other)} ({change}{unit}, 95% interval {low} to {high}, {found.rows} rows)"
+
+    return "; ".join(map(one, comparisons))
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}." if text and not text.startswith("chrF") else text and f"{text}."
 
 
 def _task(comparisons: Sequence[Comparison]) -> list[Comparison]:
     return [each for each in comparisons if each.metric != "loss"]
 
 
-def _settle(comparisons: Sequence[Comparison]) -> list[str]:
+def settle(comparisons: Sequence[Comparison]) -> list[str]:
     needed = [each.rows_needed for each in comparisons if each.rows_needed]
     return (
         [f"About {min(needed):,} rows would settle it: raise verify.samples, and hold out that many."] if needed else []
     )
 
 
-def on_tuning(result: Verdict, why_not: str, overfit: tuple[int, float, float] | None) -> Statement:
-    deciding = _task(result.comparisons) or result.comparisons
-    figures = "; ".join(stated(each, "for the original") for each in result.comparisons)
-    advice = []
+def on_tuning(result: Verdict, yardstick: str, why_not: str) -> Statement:
+    """`yardstick` is the one against which the tuning fares worst."""
+    compared, other = result.against[yardstick], f"for {YARDSTICKS[yardstick]}"
+    deciding, figures, advice = _task(compared) or compared, brief(compared, other), []
     if result.tuning == "unmeasured":
         text = f"Whether tuning helped is unmeasured: {why_not or 'there are too few held-out rows'}."
-        if figures:
-            advice.append(f"All that is known: {figures}.")
+    elif result.tuning == "hurt" and yardstick in ("prompted", "commonest"):
+        text = f"You would do better without training: {figures}."
+    elif result.tuning == "unclear" and yardstick == "commonest" and all(each.gain <= 0 for each in deciding):
+        text = f"Tuning did no better than a constant: {figures}."
     elif result.tuning == "unclear":
         text = f"It is unclear whether tuning helped: {figures}."
         if {each.finding for each in deciding} >= {"better", "worse"}:
             advice.append("One metric rose and another fell. Set metrics to the one that matters.")
-        elif all(each.metric in SHARES and each.before == 1 for each in deciding):
-            lower = ", and the tuned model does not" if any(each.after < 1 for each in deciding) else ""
-            advice.append(f"The original already gets every one of these rows right{lower}. It may need no tuning.")
-        advice += _settle(deciding)
+        elif all(each.metric in SHARES and each.before == 1 for each in deciding) and yardstick != "commonest":
+            advice.append(f"{_sentence(YARDSTICKS[yardstick])[:-1]} already gets every one of these rows right.")
     else:
         text = f"Tuning {result.tuning}: {figures}."
-        worse = "The original is the better model. Try a lower train.learning_rate, fewer epochs, or train.base=16bit."
-        if result.tuning == "hurt":
-            advice.append(worse)
+    trained = result.models["trained"]
+    if trained.constant:
+        text += " It gives the same answer to every row."
+    if trained.wholly_right is not None:
+        text += f" {trained.wholly_right:.1%} of its answers are wholly right."
+    if trained.invented:
+        known = "labels" if trained.wholly_right is None else "schema"
+        text += f" {trained.invented} of its {trained.rows} answers are outside the {known}."
     if why_not and result.tuning != "unmeasured":
         advice.append(f"The original was not scored in full: {why_not}.")
-    if overfit:
-        advice.append(
-            "Overfitting began after step {}: held-out loss was {:.3f} there, and {:.3f} at the end. "
-            "Train for less long, or set train.keep_best=true.".format(*overfit)
-        )
-    if (forgot := result.models["trained"].general_kl or 0) > FORGETTING_KL:
-        advice.append(
-            f"Outside the task it now answers very differently (general KL {forgot:.2f}). If it must still chat, lower "
-            "train.learning_rate or add general rows."
-        )
-    return Statement(about="tuning", word=result.tuning, text=text, advice=advice)
+    if result.leaked:
+        advice.append(f"{result.leaked:,} held-out row(s) have a twin in training, and are in no score.")
+    if (forgot := trained.general_kl or 0) > FORGETTING_KL:
+        advice.append(f"Outside the task it now answers very differently (general KL {forgot:.2f}).")
+    detail = [
+        stated(compared, other),
+        *([stated(result.comparisons, "for the original")] * (yardstick != "original")),
+    ]
+    return Statement(
+        about="tuning", word=result.tuning, text=text, detail=" ".join(map(_sentence, detail)).strip(), advice=advice
+    )
 
 
-def on_phase(phase: PhaseResult) -> Statement:
-    named = f"hase {phase.phase} ({phase.method})"
-    figures = "; ".join(stated(each, "before it") for each in phase.comparisons)
+def on_raw_text(statement: Statement) -> None:
+    """Loss is all that can be measured on it."""
+    statement.text = statement.text.replace("Tuning helped:", "Tuning helped only in predicting this text:")
+    statement.text += " Raw text teaches its wording, and not how to answer questions about it."
+
+
+def on_beaten(yardstick: str, comparisons: Sequence[Comparison], who: str, ours: str = "The tuned model") -> Statement:
+    text = f"{who} does better. {ours} has {brief(comparisons, 'for that')}."
+    return Statement(
+        about=yardstick,
+        word="beaten",
+        text=text,
+        detail=_sentence(stated(comparisons, f"for {who[0].lower()}{who[1:]}")),
+    )
+
+
+def on_answers(who: str, found: Degenerate | None) -> list[Statement]:
+    if not (found and found.count):
+        return []
+    kinds = {"are empty": found.empty, "never end": found.endless, "repeat themselves": found.repeating}
+    text = f"Of {found.answers} answers of {who}, {', '.join(f'{n} {kind}' for kind, n in kinds.items() if n)}."
+    word = "degenerate" if found.count >= MANY_FLAWS * found.answers else "unclear"
+    return [Statement(about="answers", word=word, text=text)]
+
+
+def on_phase(phase: PhaseResult) -> list[Statement]:
+    compared = [*phase.comparisons, *phase.on_answers]
+    named, figures = f"hase {phase.phase} ({phase.method})", brief(compared, "before it")
     texts = {
-        "unmeasured": f"Whether p{named} helped is unmeasured: it has too few held-out rows.",
+        "unmeasured": f"Whether p{named} helped is unmeasured: it has too few held-out rows"
+        + (", or they are all good or all bad." if phase.method == "kto" else "."),
         "unclear": f"It is unclear whether p{named} helped: {figures}.",
     }
-    advice = _settle(phase.comparisons[:1]) if phase.tuning == "unclear" else []
-    if phase.tuning == "hurt":
-        advice.append("Lower its learning_rate, or take it out. What came before it is kept.")
-    text = texts.get(phase.tuning, f"P{named} {phase.tuning}: {figures}.")
-    return Statement(about=f"phase {phase.phase}", word=phase.tuning, text=text, advice=advice)
+    found = [
+        Statement(
+            about=f"phase {phase.phase}",
+            word=phase.tuning,
+            text=texts.get(phase.tuning, f"P{named} {phase.tuning}: {figures}."),
+            detail=_sentence(stated(compared, "before it")),
+            advice=settle(_task(compared)[:1] or compared) if phase.tuning == "unclear" else [],
+        )
+    ]
+    if fell := [each for each in phase.on_task if each.finding == "worse"]:
+        text = f"P{named} undid some of the earlier training: on the job's own rows, {brief(fell, 'before it')}."
+        found.append(
+            Statement(
+                about=f"phase {phase.phase} on the task",
+                word="hurt",
+                text=text,
+                detail=_sentence(stated(fell, "before it")),
+            )
+        )
+    return found
 
 
 def phase_in_file(quant: str, means: dict[str, float]) -> str:
@@ -102,12 +177,12 @@ def phase_in_file(quant: str, means: dict[str, float]) -> str:
 
 def on_original_weights(comparisons: Sequence[Comparison]) -> list[str]:
     """A task metric decides, and loss where the task metrics tie."""
-    moved = [each for each in _task(comparisons) if each.after != each.before]
+    moved = [each for each in _task(comparisons) if each.gain]
     gains = moved if moved else [each for each in comparisons if each.finding == "better"]
-    if not gains or any(each.after < each.before for each in moved):
+    if not gains or any(each.gain < 0 for each in moved):
         return []
     sure = "would" if any(each.finding == "better" for each in gains) else "may"
-    figures = "; ".join(stated(each, "as trained") for each in gains)
+    figures = stated(gains, "as trained")
     return [f"The original weights {sure} give the better file: {figures}. merge.onto=original needs no training."]
 
 
@@ -115,11 +190,12 @@ def on_file(file: FileResult, differing: int, answers: int, lost: float, line: f
     assert file.fidelity
     opening = {"same": "is the model that was trained", "close": "is close to the trained model"}
     task = _task(file.comparisons)
-    spread = " (95% interval {:.4f} to {:.4f}, ".format(*file.kl_interval) if file.kl_interval else " ("
-    parts = [*(stated(each, "as trained") for each in task), f"KL {file.kl:.4f}{spread}{file.rows} rows)"]
-    if answers:
-        parts.append(f"{differing} of {answers} answers differ")
-    text = f"{file.quant} {opening.get(file.fidelity, 'is degraded')}: {'; '.join(parts)}."
+    spread = " (95% interval {:.4f} to {:.4f})".format(*file.kl_interval) if file.kl_interval else ""
+    parts = [stated(task, "as trained"), f"KL {file.kl:.4f}{spread}"]
+    parts += [f"{differing} of {answers} answers differ"] if answers else []
+    plainly = [brief(task, "as trained")] if task and file.fidelity != "same" else []
+    plainly += ["its probabilities are far from that model's"] if lost > line else []
+    text = f"{file.quant} {opening.get(file.fidelity, 'is degraded')}{': ' * bool(plainly)}{', and '.join(plainly)}."
     advice = [f"It was merged onto the original weights, and its KL from that model is {lost:.4f}."] if moved else []
     if file.kl_before_fit is not None:
         advice.append(f"Fitting took its KL from {file.kl_before_fit:.4f} to {file.kl:.4f}.")
@@ -129,8 +205,22 @@ def on_file(file: FileResult, differing: int, answers: int, lost: float, line: f
         advice.append(f"A KL over {line:g} counts as degraded.")
     if file.fidelity == "close" and (unsure := in_doubt(file)):
         advice.append(f"A true drop of {-100 * unsure[0].interval[0]:.0f} points is not ruled out.")
-        advice += _settle(unsure)
-    return Statement(about=file.quant, word=file.fidelity, text=text, advice=advice)
+        advice += settle(unsure)
+    advice += [_with_schema(file, file.with_schema)] if file.with_schema else []
+    detail = _sentence("; ".join(filter(None, parts)))
+    return Statement(about=file.quant, word=file.fidelity, text=text, detail=detail, advice=advice)
+
+
+def _with_schema(file: FileResult, held: Figures) -> str:
+    changes = [
+        f"{name(metric)} from {value(metric, file.metrics[metric])} to {value(metric, mean)}"
+        for metric, mean in held.metrics.items()
+        if mean != file.metrics.get(metric, mean)
+    ]
+    if held.invented != file.invented:
+        changes.insert(0, f"invented answers from {file.invented} to {held.invented}")
+    effect = f"takes {', '.join(changes)}" if changes else "changes no score"
+    return f"`tunecast host` holds it to schema.json, which {effect}."
 
 
 def in_doubt(file: FileResult) -> list[Comparison]:
@@ -149,7 +239,7 @@ def instead(file: FileResult | None) -> str:
 
 
 def statements(result: Outcome) -> list[Statement]:
-    """The three answers, with bad news first."""
+    """With the one on the export among them. Bad news comes first, and the next step last."""
     found = list(result.verdict)
     checks = [check for check in result.checks if check.name not in ("gate", "verify.require") or check.passed]
     if result.files and result.stages and checks:
@@ -157,14 +247,16 @@ def statements(result: Outcome) -> list[Statement]:
         text = f"The export is sound: all {count} checks passed."
         if failed:
             text = f"The export is not sound: {failed} of {count} checks failed."
-        more = [f"{len(result.not_run)} more could not run."] if result.not_run else []
+        more = [f"{len(result.not_run)} more check(s) could not run."] if result.not_run else []
+        quants = {file.quant for file in result.files}
         found.insert(
-            1 + len(result.phases),
+            next((at for at, each in enumerate(found) if each.about in quants), len(found)),
             Statement(about="export", word="unsound" if failed else "sound", text=text, advice=more),
         )
-    return sorted(found, key=lambda each: each.word not in BAD)
+    return sorted(found, key=lambda each: (each.word not in BAD, each.word != "beaten", each.about == "next"))
 
 
-def against_original(quant: str, word: str, comparisons: Sequence[Comparison]) -> str:
+def between(one: str, other: str, word: str, comparisons: Sequence[Comparison]) -> Statement:
     opening = {"helped": "is better than", "hurt": "is worse than"}.get(word, "is not clearly different from")
-    return f"{quant} {opening} the original: {'; '.join(stated(each, 'for it') for each in comparisons)}."
+    text = f"{one} {opening} {other}: {brief(comparisons, 'for it')}."
+    return Statement(about=one, word=word, text=text, detail=_sentence(stated(comparisons, f"for {other}")))

@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 
 from tunecast.config.quants import AUTO, QUANTS
+from tunecast.config.sections import METRICS
 from tunecast.engine import Run, step
 from tunecast.errors import InputError
 from tunecast.sources import tables
@@ -11,6 +12,7 @@ from tunecast.stages import gate, resources
 from tunecast.stages.lora.factors import NOT_PLAIN
 from tunecast.stages.original import named_metrics
 from tunecast.stages.phase.objective import reward_of
+from tunecast.stages.yardsticks import own_prompt
 from tunecast.tokenizer.template_edits import read_template
 
 
@@ -48,6 +50,10 @@ def refuse_conflicts(run: Run) -> None:
     for metric in (*named_metrics(config), *map(reward_of, config.phases)):
         if metric and metric.script:
             metric.load()
+    known = [*METRICS, "kl", *(metric.name for metric in named_metrics(config))]
+    if unknown := [each.metric for each in config.verify.bounds if each.metric not in known]:
+        raise InputError(f"verify.require bounds {unknown[0]}, which is not measured. Name one of {', '.join(known)}.")
+    own_prompt(config)
     gate.check_settings(config)
     if unused := resources.unused_gpu(config):
         run.tell(unused)

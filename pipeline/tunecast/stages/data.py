@@ -10,11 +10,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from tunecast.config.schema import Config
 from tunecast.config.sections import MAX_SAMPLES
 from tunecast.data import packed, pictures
 from tunecast.data.encode import Sample
 from tunecast.data.rows import Row, Walk
 from tunecast.data.shapes import Columns, Shapes
+from tunecast.data.text_rows import Dataset
 from tunecast.engine import Facts, Made, Run, Stage, step
 from tunecast.errors import InputError
 from tunecast.model.base import Model
@@ -38,6 +40,7 @@ CURVE_ROWS = 64
 """The rows that training takes its held-out loss on."""
 OWN_ANSWER_TOKENS = 24
 """For a prompt with no answer, the checks use the start of the model's own."""
+NONE_HELD_OUT = "No row is held out, so the checks use training rows and give no exact match."
 Take = Callable[[Row], Iterable[tuple[Sample, bool]]]
 """A training row's samples, each with whether it is one to imitate."""
 
@@ -90,6 +93,10 @@ def prepare_data(run: Run, source: Source, tokenizer: Tokenizer) -> Data | None:
     )
 
 
+def dataset_of(config: Config, train: tuple[DataFile, ...], held_out: tuple[DataFile, ...]) -> Dataset:
+    return Dataset(train, held_out, Columns.of(config.data), None if held_out else config.data.holdout)
+
+
 def image_processor_of(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None) -> ImageProcessor | None:
     if source.has_vision and data and data.facts.images:
         return source.image_processor(run.config, tokenizer.path / "tokenizer", data.path / IMAGES)
@@ -106,7 +113,7 @@ class Shuffled:
     """The first rows of a seeded shuffle, without holding the others. A row's place depends on its content alone."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._heap = size, list[tuple[int, int, str, str]]()
+        self._size, self._heap = size, list[tuple[int, int, str]]()
         self.count = 0
 
     def add(self, row: Row) -> None:
@@ -114,13 +121,10 @@ class Shuffled:
         place = -int(digest([row.prompt_hash, row.encoded.example.get("answer")]), 16)
         if len(self._heap) < self._size or place > self._heap[0][0]:
             push = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
-            push(self._heap, (place, -self.count, json.dumps(row.encoded.example), row.prompt_hash))
+            push(self._heap, (place, -self.count, json.dumps(row.encoded.example)))
 
     def examples(self) -> list[dict[str, Any]]:
         return [json.loads(entry[2]) for entry in sorted(self._heap, reverse=True)]
-
-    def prompts(self) -> set[str]:
-        return {entry[3] for entry in self._heap}
 
 
 @dataclass(frozen=True)
@@ -135,9 +139,11 @@ class PrepareRows:
     max_length: int
     strict: bool
 
-    def write(
-        self, walk: Walk, out: Path, take: Take, holdout: str, warn_of_leaks: bool = True
-    ) -> tuple[DataFacts, list[dict[str, Any]]]:
+    def training_rows(self, walk: Walk) -> Iterable[Row]:
+        """With the held-out slice among them."""
+        return walk.rows(self.train)
+
+    def write(self, walk: Walk, out: Path, take: Take, holdout: str) -> tuple[DataFacts, list[dict[str, Any]]]:
         """Also returns the examples for the checks: the held-out ones or, with none, some that are trained on."""
         held_out, stand_ins = Shuffled(HELD_OUT_KEPT), Shuffled(STAND_INS)
         stops, markers, longest = set[int](), set[int](), 0
@@ -145,7 +151,7 @@ class PrepareRows:
             held_out.add(row)
             stops |= row.encoded.stops
         with packed.writer(out / "train") as append, (out / "texts.jsonl").open("w", encoding="utf-8") as texts:
-            for row in walk.rows(self.train, held_out.prompts() if warn_of_leaks else ()):
+            for row in self.training_rows(walk):
                 stops |= row.encoded.stops
                 if row.in_slice(self.holdout or 0):
                     held_out.add(row)
@@ -197,14 +203,10 @@ class PrepareData(PrepareRows, Stage[DataFacts]):
             chat = dataclasses.replace(self.image_processor, image_store=(images := ImageStore(out / IMAGES))).chat
         walk = Walk(chat, self.columns, self.max_length, self.strict, self.train_on_prompt, images)
         facts, examples = self.write(
-            walk,
-            out,
-            lambda row: [(each, True) for each in row.encoded.samples],
-            "data.holdout=0",
-            self.train != self.eval,
+            walk, out, lambda row: [(each, True) for each in row.encoded.samples], "data.holdout=0"
         )
         if not facts.held_out:
-            facts.warnings.append("No row is held out, so the checks use training rows and give no exact match.")
+            facts.warnings.append(NONE_HELD_OUT)
             examples = [each | {"answer": None} for each in examples]
         write_lines(out / "held_out.jsonl", examples)
         facts.images = (out / IMAGES).exists()

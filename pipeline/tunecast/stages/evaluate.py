@@ -16,6 +16,7 @@ from tunecast.evaluation.in_llamacpp import ServerBackend, as_served
 from tunecast.evaluation.metrics import Metric
 from tunecast.evaluation.reference import REFERENCE, Reference
 from tunecast.evaluation.score import Scores, score
+from tunecast.evaluation.task import GRAMMAR
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp import vocabulary as fields
 from tunecast.llamacpp.server import Gguf, Server
@@ -56,12 +57,23 @@ def evaluate_file(
     stage = EvaluateFile(eval_set, gguf, own_template, label, drafts=run.store.scratch)
     known = [verified] if verified else []
     if not run.has(stage):
-        ours = {"lora": None} | describe(gguf)
+        ours = {"lora": None, "schema": None} | describe(gguf)
         earlier = (
             each for each in run.store.all(stage.kind) if all(each.manifest.inputs.get(n) == ours[n] for n in ours)
         )
         known += [each for each in earlier if not run.store.damage(each)]
     return run.obtain(dataclasses.replace(stage, earlier=tuple(each.path / ANSWERS for each in known)))
+
+
+def has_answers(run: Run, gguf: Gguf, eval_set: EvalSet) -> bool:
+    """Through the file's own template."""
+    return run.has(EvaluateFile(eval_set, gguf, True, "", drafts=run.store.scratch))
+
+
+def evaluate_with_schema(
+    run: Run, gguf: Gguf, eval_set: EvalSet, label: str, own_template: bool, schema: Content
+) -> Evaluated:
+    return run.obtain(EvaluateFile(eval_set, gguf, own_template, label, schema=schema, drafts=run.store.scratch))
 
 
 def scored(
@@ -73,7 +85,7 @@ def scored(
     base: Artifact | None = None,
 ) -> Scores:
     others = (each.part(ANSWERS) if each else None for each in (reference, base))
-    made = run.obtain(Score(eval_set, tuple(metrics), answers.part(ANSWERS), *others))
+    made = run.obtain(Score(eval_set, eval_set.task, tuple(metrics), answers.part(ANSWERS), *others))
     return Scores.model_validate_json((made.path / SCORES).read_bytes())
 
 
@@ -86,7 +98,7 @@ def stop_tokens(chat: Chat, in_rows: Sequence[int]) -> list[int]:
 class Evaluate:
     """Makes `answers.jsonl.gz`. Answers are kept as they come, so a stage that is stopped goes on from there."""
 
-    revision: ClassVar[int] = 2
+    revision: ClassVar[int] = 3
 
     eval_set: EvalSet
     _: dataclasses.KW_ONLY
@@ -113,14 +125,14 @@ class EvaluateModel(Evaluate, Stage[EvalFacts]):
     def run(self, out: Path, log: Path) -> EvalFacts:
         from tunecast.evaluation.in_torch import TorchBackend
 
-        chat, known = Chat.load(self.eval_set.tokenizer.path), []
+        chat, known = self.eval_set.chat, []
         if self.reference:
             known = [
                 row.answer(bool(self.model.adapter)) for row in Reference.load(self.reference.path / REFERENCE).rows
             ]
             known += read_answers(self.reference.path / ANSWERS) if self.model.adapter else []
         stops = stop_tokens(chat, self.eval_set.stops)
-        backend = TorchBackend(self.model, self.device, stops, chat.decode, self.minutes)
+        backend = TorchBackend(self.model, self.device, stops, chat.decode, self.minutes, self.eval_set.shared_ids())
         self.answer(backend, self.eval_set.queries(self.eval_set.examples(), chat), known, self.drafts / self.id, out)
         return EvalFacts(out_of_time=backend.out_of_time, by_layer=backend.slow)
 
@@ -137,9 +149,11 @@ class EvaluateFile(Evaluate, Stage[EvalFacts]):
     """Whether the rows go through the file's own template and tokenizer, which need not be training's."""
     label: str = unkeyed()
     earlier: tuple[Path, ...] = unkeyed(default=())
+    schema: Content | None = None
+    """Holds its answers to the labels or the schema in this folder, as `host` does."""
 
     def run(self, out: Path, log: Path) -> EvalFacts:
-        chat, examples = Chat.load(self.eval_set.tokenizer.path), self.eval_set.examples()
+        chat, examples = self.eval_set.chat, self.eval_set.examples()
         queries = self.eval_set.queries(examples, chat)
         longest = max((len(each.example.prompt_ids) + max(len(each.along), each.limit) for each in queries), default=0)
         with contextlib.ExitStack() as running:
@@ -147,7 +161,8 @@ class EvaluateFile(Evaluate, Stage[EvalFacts]):
             @functools.cache
             def server() -> Server:
                 context = 2 * longest + 64 if self.own_template else longest
-                return running.enter_context(self.gguf.serve(log, context, len(queries)))
+                options = ["--grammar-file", self.schema.path / GRAMMAR] if self.schema else []
+                return running.enter_context(self.gguf.serve(log, context, len(queries), *options))
 
             stops = stop_tokens(chat, self.eval_set.stops)
             if self.own_template:
@@ -165,10 +180,12 @@ class Score(Stage[Facts]):
     """Makes `scores.json`. It is a stage since a user's metric may be costly."""
 
     kind = "judge"
-    revision = 3
+    revision = 4
     light = True
 
     eval_set: EvalSet
+    task: Content | None
+    """The eval set's own, which is in the key of no answer."""
     metrics: tuple[Metric, ...]
     answers: Content
     reference: Content | None

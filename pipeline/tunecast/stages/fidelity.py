@@ -1,5 +1,6 @@
 """How much of the tuning is in each file? Checks it, and compares it with the model as trained."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,15 +8,19 @@ from tunecast.engine import Run, step
 from tunecast.evaluation import compare
 from tunecast.evaluation.figures import figures
 from tunecast.evaluation.score import Scores
-from tunecast.outcome import Fidelity, FileResult, Findings, Statement, Verdict
+from tunecast.outcome import Fidelity, Figures, FileResult, Findings, Statement, Verdict
 from tunecast.report import verdict as words
-from tunecast.stages.evaluate import evaluate_file, scored
+from tunecast.stages import last_release
+from tunecast.stages.evaluate import evaluate_file, evaluate_with_schema, scored
 from tunecast.stages.phase.effect import in_file
 from tunecast.stages.reference import Summary
-from tunecast.stages.tuning import Baseline, add_answers, deliver, refuse, require_helped
+from tunecast.stages.tuning import Baseline, deliver
+from tunecast.stages.tuning.described import add_answers, add_scores
+from tunecast.stages.tuning.required import refuse, require
 from tunecast.stages.values import File
 from tunecast.stages.verify import Verify, measure, within_limits
 from tunecast.stages.verify.diagnosis import failure
+from tunecast.store import records
 
 SAME_KL, SAME_TOP = 0.002, 0.98
 DEGRADED_KL = 0.1
@@ -30,6 +35,8 @@ class Checked:
     by_phase: Sequence[Scores] = ()
     statement: Statement | None = None
     """None for a file that failed its checks."""
+    replaced: Scores | None = None
+    """Of the last release."""
 
     @property
     def quant(self) -> str:
@@ -68,6 +75,9 @@ def check(run: Run, file: File, stage: Verify, baseline: Baseline) -> Checked:
         scores = scored(run, answers, eval_set, original.metrics, original.answers)
         checked.scores = scores.model_copy(update={"texts": scores.texts or checked.scores.texts})
         checked.result = result = scores.over(result)
+        records.save_scores(run.store, file.sha256, scores.measures)
+        result.with_schema = _with_schema(run, file, stage, baseline, result)
+        checked.replaced = last_release.replaced_by(run, file, eval_set, original.metrics)
     if baseline.phases and file.role == "model":
         checked.by_phase, carried, result.comparisons = in_file(run, file, baseline.phases, baseline.tuned)
         run.add_checks(carried, file_name(run, file))
@@ -85,6 +95,15 @@ def check(run: Run, file: File, stage: Verify, baseline: Baseline) -> Checked:
     differing = sum(a.strip() != b.strip() for a, b in pairs)
     checked.statement = words.on_file(result, differing, len(pairs), lost, DEGRADED_KL, bool(file.moved))
     return checked
+
+
+def _with_schema(run: Run, file: File, stage: Verify, baseline: Baseline, result: FileResult) -> Figures | None:
+    """A greedy answer that is one of the labels stays as it is. In JSON, a schema also fixes the order of keys."""
+    if not (baseline.schema and file.role == "model" and (result.invented or result.by_field)):
+        return None
+    asked = dataclasses.replace(baseline.eval_set, general=False, reads="whole", without_loss=True)
+    answers = evaluate_with_schema(run, stage.gguf, asked, file.quant, stage.own_template, baseline.schema)
+    return scored(run, answers, asked, baseline.original.metrics).figures
 
 
 def _fidelity(file: FileResult, lost: float) -> Fidelity:
@@ -105,11 +124,14 @@ def concluded(run: Run, files: Sequence[Checked], baseline: Baseline) -> Conclud
             if statement.word == "degraded" and each.file.role == "model":
                 nearer = (file for file in sure if file.fidelity and (file.kl or 0) < (each.result.kl or 0))
                 statement.advice.append(words.instead(next(nearer, None)))
+            if not any(said.about == "answers" for said in verdict.verdict):
+                verdict.verdict += words.on_answers(each.quant, each.result.degenerate)
     if any(each.findings.failures for each in files):
         run.show(verdict)
         raise failure(run, [(each.file, each.findings) for each in files], baseline.tuned, baseline.reference)
-    deliver(run, baseline.tuned, verdict)
-    require_helped(run, verdict)
+    _against_last_release(verdict, files, baseline)
+    deliver(run, baseline, verdict)
+    require(run, verdict, [(file.quant, file) for file in verdict.whole_files])
     required = run.config.verify.require
     enough = ["same"] if "same" in required else ["same", "close"] if "close" in required else []
     whole = [each.statement for each in files if each.statement and each.file.role == "model"]
@@ -121,14 +143,38 @@ def concluded(run: Run, files: Sequence[Checked], baseline: Baseline) -> Conclud
 conclude = step()(concluded)
 
 
+def _against_last_release(verdict: Verdict, files: Sequence[Checked], baseline: Baseline) -> None:
+    """By the smallest file, unless another is worse than the one that it replaces."""
+    metrics, found = [metric.name for metric in baseline.original.metrics], []
+    for each in sorted(files, key=lambda each: each.result.bytes):
+        if each.replaced:
+            compared = compare.compare(each.replaced.measures, each.scores.measures)
+            # Loss rises with any rounding, and is per token of a tokenizer that may be another.
+            compared = [one for one in compared if one.metric != compare.LOSS] or compared
+            found.append((compare.tuning(compared, metrics), each.quant, each.replaced, compared))
+    if not (found := [each for each in found if each[0] != "unmeasured"]):
+        return
+    word, quant, replaced, compared = min(found, key=lambda each: each[0] != "hurt")
+    verdict.models["last_release"], verdict.against["last_release"] = replaced.figures, compared
+    if word == "hurt":
+        verdict.beaten_by.append("last_release")
+        verdict.verdict.append(words.on_beaten("last_release", compared, "The last release", f"The new {quant}"))
+    else:
+        told = words.between(f"The new {quant}", "the last release", word, compared)
+        verdict.verdict.append(
+            told.model_copy(update={"about": "last_release", "word": "better" if word == "helped" else "level"})
+        )
+
+
 def _add(verdict: Verdict, checked: Checked, baseline: Baseline) -> None:
     verdict.files.append(checked.result)
-    add_answers(verdict.answers, checked.quant, checked.scores.texts)
+    add_scores(verdict.answers, checked.quant, checked.scores)
     add_answers(verdict.general_answers, checked.quant, checked.scores.general_texts)
     if checked.file.moved and checked.file.role == "model":
         drift = figures(Summary.at(checked.file.moved.path).drift[: baseline.reference.samples])
         verdict.models["merged"] = baseline.on_original.over(drift)
-    for phase, scores, statement in zip(verdict.phases, checked.by_phase, verdict.verdict[1:], strict=False):
-        if phase.comparisons:
+    for phase, effect, scores in zip(verdict.phases, baseline.phases, checked.by_phase, strict=False):
+        if effect.written and scores.figures.metrics:
             phase.files[checked.quant] = means = scores.figures.metrics
+            [statement] = (each for each in verdict.verdict if each.about == f"phase {phase.phase}")
             statement.advice.append(words.phase_in_file(checked.quant, means))

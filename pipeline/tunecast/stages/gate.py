@@ -8,16 +8,13 @@ from tunecast.engine import Run, step
 from tunecast.errors import CheckError, InputError
 from tunecast.evaluation import compare
 from tunecast.llamacpp import header as headers
-from tunecast.llamacpp.server import Gguf
 from tunecast.outcome import Findings
+from tunecast.stages import last_release
 from tunecast.stages.data import Data
-from tunecast.stages.evaluate import evaluate_file, scored
 from tunecast.stages.fidelity import Checked, file_name
+from tunecast.stages.last_release import Released
 from tunecast.stages.original import gate_metric
-from tunecast.stages.publish import Bundle
 from tunecast.stages.tuning import Baseline
-from tunecast.stages.values import MODEL, File
-from tunecast.store import records
 from tunecast.store.content import Content
 
 
@@ -42,28 +39,30 @@ def check_settings(config: Config) -> None:
 
 
 def _compare(run: Run, checked: Checked, data: Data, baseline: Baseline) -> Findings:
-    """The older file goes through its own template and tokenizer, so that any two can be compared."""
     findings, settings, metric = Findings(), run.config.gate, gate_metric(run.config)
     assert settings
-    if not (older := _rival(run, checked.file)):
+    named = Released(Content.of_file(Path(settings.against)), Path(settings.against).name) if settings.against else None
+    if not (older := named or last_release.find(run, checked.file)):
         findings.skip("gate", f"no earlier file of {run.config.name} has been published")
         return findings
     rows, samples = data.part("held_out.jsonl"), baseline.reference.samples
-    eval_set = dataclasses.replace(baseline.eval_set, rows=rows, samples=samples, general=False, shown="none")
-
-    def measures(file: Content, label: str) -> compare.Measures:
-        answers = evaluate_file(run, Gguf(file, run.tools.for_checks()), eval_set, label, own_template=True)
-        return scored(run, answers, eval_set, [metric]).measures
-
-    new = checked.scores.measures if baseline.eval_set.rows else measures(checked.file.content, checked.quant)
-    old = measures(*older)
+    eval_set, new = dataclasses.replace(baseline.eval_set, rows=rows, samples=samples), checked.scores.measures
+    if all_leaked := checked.scores.leaked.count(False) < 2 and any(checked.scores.leaked):
+        findings.warn("The gate has only rows that were also trained on, which flatters the new file.")
+        eval_set = dataclasses.replace(eval_set, task=None)
+    if all_leaked or not baseline.eval_set.rows:
+        new = last_release.scores_of(run, Released(checked.file.content, checked.quant), eval_set, [metric]).measures
+    try:
+        old = last_release.scores_of(run, older, eval_set, [metric]).measures
+    except last_release.Gone as error:
+        raise InputError(f"The gate cannot find {older.label} in the store. Name a file with gate.against.") from error
     compared = compare.compare(old, {metric.name: new.get(metric.name, {})})
     if not compared or (metric.name == "tool_call" and not any(each.calls for each in eval_set.examples())):
         raise InputError(f"gate.metric {metric.name} needs held-out rows that it can score. Add some to data.eval.")
-    [found], sign = compared, 1 if metric.name == compare.LOSS else -1
+    [found], sign = compared, 1 if compared[0].lower_is_better else -1
     drop, (low, high) = sign * (found.after - found.before) + 0.0, sorted(sign * end + 0.0 for end in found.interval)
     stated = (
-        f"{metric.name.rpartition(':')[2]} is {found.after:.4f}, against {found.before:.4f} for {older[1]}: "
+        f"{metric.name.rpartition(':')[2]} is {found.after:.4f}, against {found.before:.4f} for {older.label}: "
         f"a drop of {drop:+.4f} (95% interval {low:+.4f} to {high:+.4f}, "
         f"{found.rows} rows, limit {settings.max_drop:g})"
     )
@@ -77,26 +76,3 @@ def _compare(run: Run, checked: Checked, data: Data, baseline: Baseline) -> Find
             f"The gate's drop is past its limit but within noise. More verify.samples would settle it: {stated}."
         )
     return findings
-
-
-def _rival(run: Run, new_file: File) -> tuple[Content, str] | None:
-    """The named file, or the last published one of the same type. A file is never its own rival.
-
-    This output folder's releases come first, since another project may use the same name.
-    """
-    assert run.config.gate
-    if run.config.gate.against:
-        return Content.of_file(Path(run.config.gate.against)), Path(run.config.gate.against).name
-    store = run.store
-    here, history = str(run.config.output), records.numbered(records.releases(store, run.config.name))
-    for number, release in reversed(sorted(history, key=lambda each: each[1].output == here)):  # noqa: C413 (ties too)
-        bundle = store.find(release.bundle)
-        published = Bundle.read(bundle).facts.files if bundle else {}
-        if new_file.made.manifest.id in published.values():
-            continue
-        chosen = published.get(new_file.quant) or next(iter(published.values()), None)
-        file = store.find(chosen) if chosen else None
-        if not file or store.damage(file):
-            raise InputError(f"The gate cannot find release {number} in the store. Name a file with gate.against.")
-        return file.part(MODEL), f"release {number}" + ("" if release.output == here else f" in {release.output}")
-    return None

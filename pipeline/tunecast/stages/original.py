@@ -4,21 +4,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunecast.config.schema import Config
+from tunecast.config.sections import METRICS
 from tunecast.data.encode import read_examples
 from tunecast.engine import Run, step
 from tunecast.evaluation import metrics
 from tunecast.evaluation.eval_set import EvalSet
 from tunecast.evaluation.metrics import Metric
 from tunecast.evaluation.score import reads_of
+from tunecast.evaluation.task import ROWS_TO_CHOOSE_BY, TASK
 from tunecast.model.base import Model
+from tunecast.stages.audit import Audited, task_of
 from tunecast.stages.data import Data
 from tunecast.stages.evaluate import Evaluated, evaluate_model
 from tunecast.stages.merge import original_base
 from tunecast.stages.reference import Recorded
 from tunecast.stages.values import Tuned
 
-ROWS_TO_CHOOSE_BY = 200
-ROWS_TO_TRY = 3
 OUT_OF_TIME = "verify.original_minutes ran out. Raise that, or use --redo original on a faster machine"
 
 
@@ -50,21 +51,24 @@ def gate_metric(config: Config) -> Metric:
 
 @step()
 def try_metrics(run: Run, data: Data | None) -> None:
-    """On a few right answers, so that a mistake in a user's metric shows before training."""
+    """On a few rows, so that a mistake in a user's metric shows before training."""
     for metric in named_metrics(run.config):
-        if metric.script and data:
-            rows = [
-                each for each in read_examples(data.path / "held_out.jsonl", ROWS_TO_TRY) if each.answer is not None
-            ]
-            metric.scores([each.answer or "" for each in rows], rows)
+        if metric.script and data and metric.lower_is_better(read_examples(data.path / "held_out.jsonl", 50)):
+            run.tell(f"The rows' own answers score lowest by {metric.name}, so lower is taken to be better.")
 
 
 @step("original", trails=True)
-def evaluate_original(run: Run, tuned: Tuned, data: Data | None, reference: Recorded) -> Original:
+def evaluate_original(
+    run: Run, tuned: Tuned, data: Data | None, reference: Recorded, audited: Audited | None
+) -> Original:
     absent = _why_absent(run.config, tuned)
     held_out = data.part("held_out.jsonl") if data and data.facts.held_out and data.facts.answers else None
     examples = read_examples(held_out.path, ROWS_TO_CHOOSE_BY) if held_out else []
-    chosen = chosen_metrics(run.config, metrics.suited_to(examples))
+    # The audit has the answers without their thoughts, whatever marks the template puts around those.
+    suited = (
+        task_of(audited).metrics if audited and all(each.answer for each in examples) else metrics.suited_to(examples)
+    )
+    chosen = chosen_metrics(run.config, suited if examples else [])
     if any(metric.name != "loss" for metric in chosen) and not any(each.answer for each in examples):
         run.warn("The metrics need held-out rows with answers, and there are none. Set data.eval.")
         chosen = ()
@@ -76,6 +80,7 @@ def evaluate_original(run: Run, tuned: Tuned, data: Data | None, reference: Reco
         max_tokens=run.config.verify.max_tokens,
         reads=reads_of(chosen),
         general=not absent,
+        task=audited.part(TASK) if audited else None,
     )
     if absent:
         return Original(eval_set, chosen, absent=absent)
@@ -85,7 +90,9 @@ def evaluate_original(run: Run, tuned: Tuned, data: Data | None, reference: Reco
 
 
 def chosen_metrics(config: Config, suited: list[str]) -> tuple[Metric, ...]:
-    return tuple(dict.fromkeys([*map(Metric, [] if config.metrics else suited), *named_metrics(config)]))
+    required = [each.metric for each in config.verify.bounds if each.metric in METRICS and each.metric != "loss"]
+    usual = [] if config.metrics else suited
+    return tuple(dict.fromkeys([*map(Metric, usual), *named_metrics(config), *map(Metric, required)]))
 
 
 def _why_absent(config: Config, tuned: Tuned) -> str:

@@ -10,6 +10,7 @@ from tunecast.errors import InputError
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp import vocabulary as fields
 from tunecast.llamacpp.header import Header
+from tunecast.stages.audit import Audited, task_of
 from tunecast.stages.data import Data
 from tunecast.stages.values import MODEL, File, Rehearsal
 from tunecast.store.content import Content
@@ -23,8 +24,9 @@ class FileFacts(Facts):
 
 
 @step("stamp", per_file=True)
-def stamp(run: Run, file: File, rehearsal: Rehearsal, data: Data | None) -> File:
-    made = run.obtain(Stamp(file.content, file.quant, rehearsal.header, Serving.of(run.config, data)))
+def stamp(run: Run, file: File, rehearsal: Rehearsal, data: Data | None, audited: Audited | None) -> File:
+    serving = Serving.of(run.config, data, task_of(audited).has_one_right_answer)
+    made = run.obtain(Stamp(file.content, file.quant, rehearsal.header, serving))
     return file.then("stamp", made, file.quant, sha256=made.facts.sha256)
 
 
@@ -39,9 +41,12 @@ class Serving:
     """The tokens that end answers in the training rows."""
     extra_stops: tuple[str, ...] = ()
     metadata: tuple[tuple[str, str], ...] = ()
+    temperature: float | None = None
 
     @classmethod
-    def of(cls, config: Config, data: Data | None) -> "Serving":
+    def of(cls, config: Config, data: Data | None, greedy: bool = False) -> "Serving":
+        """The checks are greedy, and so is serving where each prompt has one right answer."""
+        temperature = 0.0 if greedy and config.export.temperature is None else config.export.temperature
         return cls(
             name=config.name,
             system=config.data.system,
@@ -49,12 +54,14 @@ class Serving:
             stops=tuple(data.facts.stops) if data else (),
             extra_stops=tuple(config.export.stop),
             metadata=tuple(sorted(config.export.metadata.items())),
+            temperature=None if temperature == "unset" else temperature,
         )
 
     def apply(self, header: Header, vocabulary: Header) -> Header:
         template = self.template or header.get(fields.TEMPLATE)
         name = fields.model_name(self.name, fields.name_strips(vocabulary.get("general.name")))
-        changes = {"general.name": name, **dict(self.metadata)}
+        changes: dict[str, object] = {"general.name": name, **dict(self.metadata)}
+        changes |= {} if self.temperature is None else {headers.TEMPERATURE: self.temperature}
         template = template and template_edits.as_plain_jinja(template)
         if template and self.system:
             template = template_edits.with_default_system(template, self.system)

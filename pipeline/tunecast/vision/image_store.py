@@ -66,3 +66,10 @@ class ImageStore:
         for image in images:
             image.thumbnail((THUMBNAIL, THUMBNAIL))
         return [f"data:image/jpeg;base64,{encoded(image, 'JPEG')}" for image in images]
+
+
+class ImageNames(ImageStore):
+    """Gives each image its marker, and keeps none."""
+
+    def has(self, name: str) -> bool:
+        return True

@@ -9,16 +9,17 @@ from typing import Annotated
 from tunecast.config.phases import Phase
 from tunecast.config.schema import Config
 from tunecast.data.encode import read_examples
-from tunecast.data.preferences import PreferenceColumns
+from tunecast.data.text_rows import Dataset
 from tunecast.engine import Made, Run, Stage, step
 from tunecast.errors import InputError
-from tunecast.evaluation.metrics import NEEDS_NO_ANSWER, Metric
+from tunecast.evaluation.metrics import NEEDS_NO_ANSWER, ROWS_TO_TRY, Metric
 from tunecast.model.base import Base, Model
 from tunecast.sources import tables
 from tunecast.stages import recorded, resources
-from tunecast.stages.data import CURVE_ROWS, Data, PrepareData, untuned
+from tunecast.stages.data import CURVE_ROWS, Data, PrepareData, dataset_of, untuned
 from tunecast.stages.phase.objective import Objective, reward_of
-from tunecast.stages.phase.rows import ITEMS, PreparePhase, columns_of
+from tunecast.stages.phase.replay import PrepareUpdate
+from tunecast.stages.phase.rows import ITEMS, PreparePhase, phase_dataset
 from tunecast.stages.rounding import refuse_to_erase
 from tunecast.stages.source import NO_ADAPTER, Source
 from tunecast.stages.tokenizer import Tokenizer
@@ -27,7 +28,6 @@ from tunecast.stages.values import Rehearsal, Tuned
 from tunecast.store.content import UNKNOWN, Content, KeyedAs
 from tunecast.store.hashing import file_digest
 
-ROWS_TO_TRY = 3
 OLDER_REWARDS = "rewards.json"
 
 
@@ -45,6 +45,8 @@ class Prepared:
     data: Data
     dataset: list[str]
     """The hashes of its files."""
+    rows: Dataset | None = None
+    """None where the files are not here."""
 
 
 def numbered_phases(config: Config) -> list[NumberedPhase]:
@@ -53,33 +55,53 @@ def numbered_phases(config: Config) -> list[NumberedPhase]:
 
 @step("data")
 def prepare_phase(run: Run, phase: NumberedPhase, source: Source, tokenizer: Tokenizer) -> Prepared:
-    settings, config, dataset = phase.settings, run.config, list[str]()
+    settings, config, hashes = phase.settings, run.config, list[str]()
     try:
         if run.request.adapter_id:
             raise tables.MissingData(NO_ADAPTER)
-        train, held_out = (
-            tables.resolve(*each, run.store, run.works) for each in ((settings.data, "train"), (settings.eval, "test"))
-        )
+        rows = phase_dataset(config, settings, run.store, run.works)
+        hashes = [each.file.digest for each in rows.train]
+        stage = _stage_for(run, phase, rows, source, tokenizer)
     except tables.MissingData:
-        if run.request.may_train or not (record := recorded.find_phase(run, phase.number, None)):
+        if run.request.may_train or not (record := recorded.find_phase(run, phase.number, hashes or None)):
             raise
         run.tell(
             f"Phase {phase.number} takes the rows that {record.name} read on {record.created[:10]}, from the store."
         )
-        return Prepared(run.adopt(PrepareData, record.artifacts[f"rows {phase.number}"]), dataset)
-    holdout = None if held_out else config.data.holdout if settings.holdout is None else settings.holdout
-    shared = tokenizer.part("tokenizer"), train, held_out, columns_of(config, settings, train)
-    limits = holdout, settings.max_length or config.train.max_length, config.data.bad_rows == "stop"
-    if settings.method == "sft":
-        data = run.obtain(PrepareData(*shared, *limits, config.train.train_on_prompt))
-    else:
-        preference_columns = PreferenceColumns(settings.chosen, settings.rejected, settings.label)
-        data = run.obtain(PreparePhase(*shared, *limits, settings.method, preference_columns))
-    _try_reward(phase, data)
-    return Prepared(data, [each.file.digest for each in train])
+        return Prepared(run.adopt(PrepareData, record.artifacts[f"rows {phase.number}"]), [])
+    _try_reward(run, phase, data := run.obtain(stage))
+    return Prepared(data, hashes, dataclasses.replace(rows, holdout=stage.holdout))
 
 
-def _try_reward(phase: NumberedPhase, data: Data) -> None:
+def _stage_for(
+    run: Run, phase: NumberedPhase, rows: Dataset, source: Source, tokenizer: Tokenizer
+) -> PrepareData | PreparePhase:
+    settings, config = phase.settings, run.config
+    shared = tokenizer.part("tokenizer"), rows.train, rows.eval, rows.columns, rows.holdout
+    limits = settings.max_length or config.train.max_length, config.data.bad_rows == "stop"
+    if settings.method != "sft":
+        return PreparePhase(*shared, *limits, settings.method, rows.preference_columns)
+    stage = PrepareUpdate(*shared, *limits, config.train.train_on_prompt)
+    # Release ac9081c replayed nothing and always held rows out. What it prepared stays so, or would train again.
+    older = (
+        dataclasses.replace(stage, holdout=config.data.holdout) if settings.holdout is None and not rows.eval else stage
+    )
+    if settings.replay is None and run.has(older):
+        return older
+    if source.recorded and settings.replay != 0:
+        raise tables.MissingData(NO_ADAPTER)
+    before = [each for each in config.phases[: phase.number - 1] if each.method == "sft" and settings.replay != 0]
+    earlier = [dataset_of(config, source.train, source.eval)] if source.train and settings.replay != 0 else []
+    earlier += [phase_dataset(config, each, run.store, run.works) for each in before]
+    if settings.replay and not earlier:
+        raise InputError(f"Phase {phase.number} has no earlier rows to replay. Name the adapter's own in data.train.")
+    earlier = [dataclasses.replace(each, eval=()) for each in earlier]
+    return dataclasses.replace(
+        stage, earlier=tuple(earlier), replay=settings.replay, judged_on_data=bool(config.data.eval)
+    )
+
+
+def _try_reward(run: Run, phase: NumberedPhase, data: Data) -> None:
     if not (reward := reward_of(phase.settings)):
         return
     rows = read_examples(data.path / "train" / ITEMS, ROWS_TO_TRY)
@@ -91,6 +113,8 @@ def _try_reward(phase: NumberedPhase, data: Data) -> None:
     for row in rows:
         for answer in ("", row.answer or "A first try."):
             score(answer, row)
+    if reward.lower_is_better(rows):
+        run.tell(f"Phase {phase.number}'s reward is lowest for the rows' own answers, and GRPO raises it. Negate it.")
 
 
 @step(when=lambda config: config.phases)

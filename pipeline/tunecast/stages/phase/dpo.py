@@ -11,6 +11,7 @@ from trl.experimental import orpo
 
 from tunecast import progress
 from tunecast.data.packed import Tokens
+from tunecast.stages.phase import collapse
 from tunecast.stages.phase.trl_bridge import TrlBridge
 from tunecast.store import files
 
@@ -38,6 +39,10 @@ class WithReference(TrlBridge):
             self._reference |= {str(row["index"]): {name: next(sums) for name in self.answers(row)} for row in rows}
         progress.close_bars()
         files.write_json(saved, self._reference)
+
+    def check(self, steps: Sequence[dict[str, Any]]) -> None:
+        per_nat = self.objective.beta * self.samples.answer_tokens
+        collapse.check_chosen(steps, self.state.max_steps, self.args.learning_rate, per_nat)
 
     def answer_scores(self, asked: Sequence[tuple[list[int], list[int]]]) -> list[float]:
         """The log-probability of each answer, given its prompt."""

@@ -10,6 +10,7 @@ import trl
 from tunecast import progress
 from tunecast.data.encode import Example
 from tunecast.model import inference
+from tunecast.stages.phase import collapse
 from tunecast.stages.phase.trl_bridge import TrlBridge
 from tunecast.tokenizer.chat import Chat
 
@@ -108,9 +109,9 @@ class Grpo(TrlBridge, trl.GRPOTrainer):
             for (each, _), values in zip(self._reference_weights, now, strict=True):
                 each.data = values
 
-    def log(self, logs: dict[str, float], *more: Any) -> None:
-        super().log(logs, *more)
-        if "loss" in logs and self.state.global_step == STEPS_TO_NOTICE and self.warnings():
+    def check(self, steps: Sequence[dict[str, Any]]) -> None:
+        collapse.check_reward(steps, self.state.max_steps, self.args.learning_rate)
+        if self.state.global_step == STEPS_TO_NOTICE and self.warnings():
             progress.say(f"  Warning: {ALL_EQUAL.format(steps=f'the first {STEPS_TO_NOTICE} steps')}")
 
     def warnings(self) -> list[str]:

@@ -14,17 +14,29 @@ from tunecast.data.questions import UNANSWERED, Questions
 from tunecast.data.readers import files as readers
 from tunecast.data.rows import Row, Walk
 from tunecast.data.shapes import Columns, Conversation, Shapes
+from tunecast.data.text_rows import Dataset
 from tunecast.engine import Stage
 from tunecast.errors import InputError
+from tunecast.sources import tables
 from tunecast.sources.tables import DataFile
 from tunecast.stages.data import DataFacts, PrepareRows, write_lines
+from tunecast.store.artifacts import Store
 from tunecast.store.content import UNKNOWN, KeyedAs
 from tunecast.tokenizer.chat import Chat
 
 ITEMS, HELD_OUT_ITEMS = "items.jsonl", "judged.jsonl"
 
 
-def columns_of(config: Config, phase: Phase, sources: tuple[DataFile, ...]) -> Columns:
+def phase_dataset(config: Config, phase: Phase, store: Store, fetch: bool) -> Dataset:
+    """More rows for the job's own task are all trained on where `data.eval` can judge them."""
+    train, held_out = (tables.resolve(*each, store, fetch) for each in ((phase.data, "train"), (phase.eval, "test")))
+    usual = 0 if phase.method == "sft" and config.data.eval else config.data.holdout
+    holdout = None if held_out else usual if phase.holdout is None else phase.holdout
+    pair_columns = PreferenceColumns(phase.chosen, phase.rejected, phase.label)
+    return Dataset(train, held_out, _columns(config, phase, train), holdout, phase.method, pair_columns)
+
+
+def _columns(config: Config, phase: Phase, sources: tuple[DataFile, ...]) -> Columns:
     """A phase with no mapping of its own takes that of `data`, if its file has those columns."""
     own = Columns(phase.system or config.data.system, phase.prompt, phase.response, phase.text)
     if phase.prompt or phase.text or not (config.data.prompt or config.data.text) or sources[0].file.digest == UNKNOWN:

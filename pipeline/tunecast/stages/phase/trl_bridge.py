@@ -1,6 +1,7 @@
 """Has TRL's other trainers take our steps, on our ids, through our forward pass. The losses stay theirs."""
 
 import json
+import statistics
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,15 @@ from tunecast.stages.phase.rows import ITEMS
 from tunecast.stages.train.job import Job
 from tunecast.stages.train.trainer import StepMixin
 
-LOGGED = ("reward", "reward_std", "frac_reward_zero_std", "rewards/accuracies", "rewards/margins", "kl")
+LOGGED = (
+    "reward",
+    "reward_std",
+    "frac_reward_zero_std",
+    "rewards/accuracies",
+    "rewards/margins",
+    "rewards/chosen",
+    "kl",
+)
 """TRL's other figures describe logits, which are never made whole here."""
 
 
@@ -23,8 +32,9 @@ class Items:
     def __init__(self, job: Job) -> None:
         self._lines = (job.samples / ITEMS).read_bytes().splitlines()
         answers = job.objective.generations or 2, job.objective.max_tokens or 0
-        lengths = (len(each["prompt_ids"]) + len(each.get("answer_ids", ())) for each in map(json.loads, self._lines))
-        self.longest = answers[0] * (max(lengths) + answers[1])
+        lengths = [(len(each["prompt_ids"]), len(each.get("answer_ids", ()))) for each in map(json.loads, self._lines)]
+        self.longest = answers[0] * (max(map(sum, lengths)) + answers[1])
+        self.answer_tokens = statistics.fmean(answer for _, answer in lengths)
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -81,3 +91,8 @@ class TrlBridge(StepMixin):
         for name in measured.keys() - set(LOGGED):
             del measured[name]
         super().log(logs, *more)
+        if "loss" in logs:
+            self.check([each for each in self.state.log_history if "loss" in each])
+
+    def check(self, steps: Sequence[dict[str, Any]]) -> None:
+        """Called after each step, with what all steps so far have logged."""

@@ -17,7 +17,8 @@ from tunecast.stages.fidelity import Concluded, file_name
 from tunecast.stages.merge import Merged
 from tunecast.stages.publish import card
 from tunecast.stages.publish.about import CONFIG, About, licence
-from tunecast.stages.values import File, Tuned
+from tunecast.stages.tuning import Baseline
+from tunecast.stages.values import File
 from tunecast.store import files, output, records
 from tunecast.store.content import Content, unkeyed
 from tunecast.store.hashing import digest, file_digest
@@ -33,8 +34,9 @@ class BundleFacts(Facts):
 
 @step("publish")
 def publish(
-    run: Run, checked: Concluded, projector: File | None, tuned: Tuned, merged: Merged, data: Data | None
+    run: Run, checked: Concluded, projector: File | None, baseline: Baseline, merged: Merged, data: Data | None
 ) -> None:
+    tuned = baseline.tuned
     config, ggufs, result = run.config, [each.file for each in checked.files], run.report(checked.verdict)
     result.files = [file.model_copy() for file in result.files]
     if projector:
@@ -61,6 +63,7 @@ def publish(
         verdict=f"#{digest(result.model_dump(mode='json', include={'checks', 'verdict'}))}",
         result=result,
         about=About.of(run.config, tuned, data, checked.verdict),
+        schema=baseline.schema,
     )
     bundle = run.obtain(stage)
 
@@ -101,6 +104,7 @@ class Bundle(Stage[BundleFacts]):
     verdict: str
     result: Result = unkeyed()
     about: About | None = None
+    schema: Content | None = None
 
     def run(self, out: Path, log: Path) -> BundleFacts:
         by_name = {entry.name: entry.content.path for entry in self.entries}
@@ -112,6 +116,8 @@ class Bundle(Stage[BundleFacts]):
             stage.path = None
         if "adapter" in by_name:
             self._write_adapter(by_name["adapter"], by_name["tokenizer"], out / "adapter")
+        if self.schema:
+            shutil.copytree(self.schema.path, out, dirs_exist_ok=True)
         main = result.whole_files[0]
         written = modelfile.compose(headers.read(by_name[main.path.name]), self.context, self.longest, self.system)
         if written.template:

@@ -74,6 +74,7 @@ def _resolved(config: Config, model: str) -> str:
     if config.whole:
         del settings["train"]
         settings["data"] = settings["data"] if config.data.eval else {"system": config.data.system}
+    settings["verify"]["prompt"] = config.verify.prompt and config.verify.prompt.name
     settings["metrics"] = [metric.name.rpartition("/")[2] for metric in config.metrics]
     for written, phase in zip(settings["phases"], config.phases, strict=True):
         written |= {name: phase.setting(name) for name in DEFAULTS[phase.method]}

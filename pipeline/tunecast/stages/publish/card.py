@@ -32,10 +32,11 @@ def write(result: Outcome, system: str | None, with_modelfile: bool, about: Abou
     lines += [f"# {_escaped(result.name or '')}", ""]
     for each in verdict.statements(result):
         opening, colon, rest = _escaped(each.text).partition(": ")
-        lines += [f"- **{opening}**{colon}{rest}", *(f"  - {_escaped(advice)}" for advice in each.advice)]
+        lines += [f"- **{opening}**{colon}{rest}"]
     lines += ["", f"{what} {_escaped(base or '')}, exported by Tunecast. The base model's licence{terms} applies."]
     lines += ["", *_table(text.figure_rows(result)), ""]
     lines += [f"On {main.rows} rows. Files are measured in llama.cpp, and the others in PyTorch. {text.LEGEND}"]
+    lines += ["", *(f"- {_escaped(line)}" for line in text.details(result))]
     lines += ["", "## Use", "", _fenced("\n".join(commands))]
     if system:
         lines += ["", "The file's template uses this system prompt unless you give another:", "", _fenced(system)]

@@ -1,0 +1,124 @@
+"""A job's rows as plain text, with no tokenizer. The audit and the yardsticks read these."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tunecast.data import pictures
+from tunecast.data.columns import BadRow
+from tunecast.data.encode import identity, last_answer
+from tunecast.data.preferences import PreferenceColumns, Preferences
+from tunecast.data.questions import Questions
+from tunecast.data.rows import in_slice, recognised
+from tunecast.data.shapes import Columns, Conversation, Shapes
+from tunecast.data.thoughts import Thoughts
+from tunecast.data.twins import twin_key
+from tunecast.errors import InputError
+from tunecast.sources.tables import DataFile
+from tunecast.store.hashing import digest
+from tunecast.vision.image_store import ImageNames
+
+LONGEST_PROMPT = 2000
+"""In characters. Of a longer one the start and the end are kept."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The rows of `data`, or of one phase."""
+
+    train: tuple[DataFile, ...]
+    eval: tuple[DataFile, ...]
+    columns: Columns
+    holdout: float | None
+    method: str = "sft"
+    preference_columns: PreferenceColumns = PreferenceColumns()
+
+    @property
+    def shapes(self) -> Shapes:
+        if self.method in ("sft", "grpo"):
+            return (Shapes if self.method == "sft" else Questions)(self.columns)
+        return Preferences(self.columns, self.preference_columns, self.method == "kto")
+
+
+class TextRow(NamedTuple):
+    file: str
+    line: int
+    training: int
+    """Which of the job's trainings it belongs to, from 0."""
+    held_out: bool
+    twin: str
+    context: str
+    """A hash of its system prompt and tools."""
+    prompt: str
+    answer: str | None
+    """Without its thought, and with tool calls as JSON. None unless it is an answer to imitate."""
+    calls: bool = False
+    whole: bool = False
+    """Whether `prompt` is all that the row asks, so that the row can serve as an example."""
+
+    @property
+    def is_preference(self) -> bool:
+        """Whether it belongs to a phase on preferences or rewards."""
+        return not self.context
+
+    @property
+    def place(self) -> str:
+        return f"{self.file} line {self.line}"
+
+
+def read(dataset: Dataset, training: int, images: bool, most: int | None) -> Iterator[TextRow | None]:
+    """Up to `most` of each file, with None for each that cannot be used."""
+    shapes = dataset.shapes
+    for sources, share in ((dataset.train, dataset.holdout or 0), (dataset.eval, 1)):
+        for source in sources:
+            shape = pictures.reader(shapes, ImageNames(Path()), source.file.path.parent) if images else shapes.read
+            for line, cells in itertools.islice(recognised(source, shapes), most):
+                try:
+                    yield text_row(shape(cells), source.label, line, training, share, dataset.method == "sft")
+                except BadRow:
+                    yield None
+                except InputError as error:
+                    raise InputError(f"{source.label}: {error}") from error
+
+
+def text_row(
+    shaped: Conversation | str, file: str, line: int, training: int, holdout: float, imitated: bool = True
+) -> TextRow:
+    if isinstance(shaped, str):
+        held_out = in_slice(digest(shaped), holdout)
+        return TextRow(file, line, training, held_out, twin_key(shaped), digest(shaped), _short(shaped), None)
+    *before, last = shaped.messages[: last_answer(shaped) + 1]
+    asked, calls = identity(before), [call["function"] for call in last.get("tool_calls", ())]
+    context: Any = [[each["content"] for each in before if each["role"] == "system"], shaped.tools]
+    answer = json.dumps(calls, ensure_ascii=False) if calls else Thoughts().answer(last["content"])
+    return TextRow(
+        file=file,
+        line=line,
+        training=training,
+        held_out=in_slice(digest(asked), holdout),
+        twin=twin_key(asked),
+        context=digest(context)[:16] if imitated else "",
+        prompt=prompt_text(before),
+        answer=answer if imitated else None,
+        calls=bool(calls),
+        whole=len(asked) == 1 and len(asked[0]) <= LONGEST_PROMPT,
+    )
+
+
+def prompt_text(messages: list[Any]) -> str:
+    return _short("\n".join(identity(messages)))
+
+
+def _short(text: str) -> str:
+    half = LONGEST_PROMPT // 2
+    return text if len(text) <= LONGEST_PROMPT else f"{text[:half]} … {text[-half:]}"
+
+
+def to_imitate(rows: list[TextRow]) -> list[TextRow]:
+    """The training rows with answers, but for those that a later phase has corrected."""
+    answered = [row for row in rows if row.answer is not None and not row.held_out]
+    latest = {row.twin: row.training for row in answered}
+    return [row for row in answered if row.training == latest[row.twin]]

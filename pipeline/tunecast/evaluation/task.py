@@ -1,0 +1,141 @@
+"""What the rows ask for: their labels, and a schema that all their answers follow."""
+
+import collections
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from tunecast.data.encode import Example
+from tunecast.data.text_rows import TextRow
+from tunecast.evaluation.metrics import parsed, suited_to
+from tunecast.llamacpp import grammar
+
+TASK, SCHEMA, GRAMMAR = "task.json", "schema.json", "schema.gbnf"
+WHOLE = ""
+"""The name of the field that is the whole answer."""
+MOST_LABELS, LONGEST_LABEL, MOST_NUMBERS, MOST_KEYS = 1000, 200, 20, 100
+UNSEEN = 0.02
+"""Values that occur once estimate how often a new one will come (Good and Turing). Past this share, a set is open."""
+COPIED = 0.9
+"""Values that so often stand in their prompt are extracted from it, and so may be any."""
+ROWS_TO_CHOOSE_BY = 200
+Valued = Sequence[tuple[Any, str]]
+"""Values, each with its row's prompt."""
+_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
+
+
+class Task(BaseModel):
+    metrics: list[str] = []
+    """Those that suit its answers."""
+    labels: dict[str, dict[str, int]] = {}
+    """For each field that takes one of a set of values, the rows of each value. The largest set comes first."""
+    json_schema: dict[str, Any] | None = None
+    leaked: list[str] = []
+    """The held-out rows that were also trained on, by their twin keys and by hashes of their prompts' ids."""
+
+    @classmethod
+    def of(cls, rows: Sequence[TextRow]) -> "Task":
+        spread = rows[:: max(1, len(rows) // ROWS_TO_CHOOSE_BY)]
+        task = cls(
+            metrics=suited_to(
+                [Example(prompt="", prompt_ids=[], answer=row.answer, calls=[{}] * row.calls) for row in spread]
+            )
+        )
+        answers = [(row.answer, row.prompt) for row in rows]
+        if "json" in task.metrics:
+            values = [(parsed(text or ""), prompt) for text, prompt in answers]
+            structured = [each for each in values if isinstance(each[0], dict | list)]
+            schema = _schema(structured, WHOLE, task.labels)
+            # Where some answers are meant to be plain text, no schema holds.
+            task.json_schema = schema if len(structured) >= (1 - UNSEEN) * len(rows) else None
+        elif task.metrics == ["exact_match"] and are_labels(answers):
+            task.json_schema = _schema(answers, WHOLE, task.labels)
+        task.labels = dict(sorted(task.labels.items(), key=lambda field: -len(field[1])))
+        return task
+
+    @classmethod
+    def load(cls, path: Path) -> "Task":
+        return cls.model_validate_json(path.read_bytes())
+
+    @property
+    def has_one_right_answer(self) -> bool:
+        return self.metrics not in ([], ["chrf"])
+
+    def fields_of(self, text: str) -> dict[str, Any]:
+        """An answer's values by their dotted names. A list is one value."""
+        return {WHOLE: text} if WHOLE in self.labels else _fields(parsed(text), WHOLE)
+
+    def named(self, field: str, label: str) -> str:
+        return label if len(self.labels) == 1 else f"{field}: {label}"
+
+    def validator(self) -> Callable[[str], bool]:
+        """Whether an answer follows the schema."""
+        import jsonschema
+
+        follows = jsonschema.Draft202012Validator(self.json_schema or {}).is_valid
+        return lambda text: follows(text if WHOLE in self.labels else parsed(text))
+
+    def write(self, folder: Path) -> None:
+        (folder / TASK).write_text(self.model_dump_json(), encoding="utf-8")
+        (folder / "schema").mkdir()
+        if schema := self.json_schema:
+            rules = grammar.for_labels(schema["enum"]) if WHOLE in self.labels else grammar.for_json(schema)
+            for name, text in ((SCHEMA, json.dumps(schema, indent=1, ensure_ascii=False) + "\n"), (GRAMMAR, rules)):
+                (folder / "schema" / name).write_text(text, encoding="utf-8")
+
+
+def are_labels(values: Valued) -> bool:
+    counts = collections.Counter(text for text, _ in values)
+    most = MOST_NUMBERS if all(isinstance(parsed(text), int | float) for text in counts) else MOST_LABELS
+    return (
+        len(counts) <= min(most, len(values) / 3)
+        and max(map(len, counts)) <= LONGEST_LABEL
+        and list(counts.values()).count(1) <= max(2, UNSEEN * len(values))
+        and sum(text.casefold() in prompt.casefold() for text, prompt in values) < COPIED * len(values)
+    )
+
+
+def _schema(values: Valued, field: str | None, labels: dict[str, dict[str, int]]) -> dict[str, Any]:
+    """Adds each set of labels to `labels`, but for those inside a list, whose `field` is None."""
+    by_type = collections.defaultdict[str, list[tuple[Any, str]]](list)
+    for each in values:
+        by_type[_TYPES.get(type(each[0]), "null")].append(each)
+    if "number" in by_type:
+        by_type["number"] += by_type.pop("integer", [])
+    found = []
+    for name, own in by_type.items():
+        found.append(schema := dict[str, Any](type=name))
+        if name == "string" and are_labels(own):
+            counts = collections.Counter(text for text, _ in own)
+            schema["enum"] = sorted(counts)
+            labels |= {field: dict(counts.most_common())} if field is not None else {}
+        elif name == "array":
+            schema["items"] = _schema([(item, prompt) for items, prompt in own for item in items], None, labels)
+        elif name == "object":
+            schema |= _properties(own, field, labels)
+    return found[0] if len(found) == 1 else {"anyOf": found} if found else {}
+
+
+def _properties(objects: Valued, field: str | None, labels: dict[str, dict[str, int]]) -> dict[str, Any]:
+    keys = collections.Counter(key for each, _ in objects for key in each)
+    if len(keys) > MOST_KEYS or list(keys.values()).count(1) > max(2, UNSEEN * len(objects)):
+        return {}
+    properties = {}
+    for key in keys:
+        inner = [(each[key], prompt) for each, prompt in objects if key in each]
+        properties[key] = _schema(inner, None if field is None else _dotted(field, key), labels)
+    required = [key for key, count in keys.items() if count == len(objects)]
+    return {"properties": properties, "required": required, "additionalProperties": False}
+
+
+def _fields(value: Any, field: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {field: value} if field else {}
+    return {name: each for key, inner in value.items() for name, each in _fields(inner, _dotted(field, key)).items()}
+
+
+def _dotted(field: str, key: str) -> str:
+    return f"{field}.{key}" if field else key or '""'

@@ -1,0 +1,162 @@
+"""Faults are planted in rows, and the audit must name each by its line."""
+
+import collections
+import csv
+import json
+import random
+from pathlib import Path
+
+import pytest
+from kit import programs, tiny
+
+import tunecast
+from tunecast.commands import init
+from tunecast.commands.audit import audit
+from tunecast.config.load import load_config
+from tunecast.data.shapes import Conversation
+from tunecast.data.text_rows import text_row
+from tunecast.data.twins import twin_key
+from tunecast.evaluation.audit import audit_rows
+
+TOPICS = {
+    "balance": "balance total funds remaining savings statement",
+    "cards": "card chip plastic contactless pin expired",
+    "loans": "loan borrow interest mortgage repay credit",
+    "transfers": "transfer send wire recipient abroad payment",
+}
+FILLER = [
+    "please",
+    "help",
+    "today",
+    "why",
+    "is",
+    "my",
+    "the",
+    "how",
+    "can",
+    "I",
+    "see",
+    "need",
+    "about",
+    "with",
+    "still",
+]
+
+
+def rows(count, seed=0):
+    chance = random.Random(seed)
+    labels = chance.choices(list(TOPICS), k=count)
+    words = ([*chance.sample(TOPICS[label].split(), 3), *chance.sample(FILLER, 4)] for label in labels)
+    return [(" ".join(chance.sample(own, 7)), label) for own, label in zip(words, labels, strict=True)]
+
+
+def config(train, held_out=None, **more):
+    data = {"train": str(tiny.write_table(Path("train.csv"), train)), "prompt": "{text}", "response": "{label}"}
+    data |= {"eval": str(tiny.write_table(Path("test.csv"), held_out))} if held_out else {"holdout": 0}
+    return {"model": "not/needed", "data": data, **more}
+
+
+def lines(result):
+    found = collections.defaultdict(set)
+    for each in result.findings:
+        found[each.kind].add((each.file, each.line))
+    return found
+
+
+def at(*indices, file="train.csv"):
+    return {(file, index + 2) for index in indices}
+
+
+def test_each_planted_fault_is_named_by_its_line_and_clean_rows_have_none():
+    planted, held_out = rows(400), rows(40, seed=1)
+    assert audit(config(planted, held_out), [], None).findings == []
+    other = dict(zip(TOPICS, [*list(TOPICS)[1:], "balance"], strict=True))
+    planted[:14] = [(text, other[label]) for text, label in planted[:14]]
+    planted += [(text.upper() + "!", label) for text, label in planted[20:30]]
+    planted += [(text, other[label]) for text, label in planted[30:33]]
+    planted += [(text, label.title()) for text, label in rows(40, seed=2) if label == "balance"][:3]
+    planted += [("wire abroad now", "trasnfers")] + [(f"close the branch office {n}", "branches") for n in range(9)]
+    held_out[:2] = [(f"  {planted[40][0].capitalize()}.", planted[40][1]), planted[41]]
+    result = audit(config(planted, held_out), [], None)
+    found = lines(result)
+    assert found["duplicate"] == at(*range(400, 410)) and found["conflict"] == at(30, 31, 32, 410, 411, 412)
+    assert found["leak"] == at(0, 1, file="test.csv") and result.leaked == 2
+    assert found["rare_label"] == at(*range(413, 426))
+    assert {each.suggestion for each in result.findings if each.kind == "rare_label"} == {"balance", "transfers", None}
+    assert len(found["suspect_label"] & at(*range(14))) >= 12 and len(found["suspect_label"]) <= 28
+
+
+@pytest.mark.parametrize(
+    "one, other, twins",
+    [
+        ("Where is my card?", " where is my  card", True),
+        ("I can't pay.Why", "I can’t pay. why", True),
+        ("カードはどこ？", "カードはどこ。", True),
+        ("What is 1.5 + 2?", "What is 15 + 2?", False),
+        ("What is 2 - 2?", "What is 2 + 2?", False),
+        ("Explain C++", "Explain C#", False),
+        ("?", "!", False),
+    ],
+)
+def test_twins_differ_in_capitals_spaces_and_stops_alone(one, other, twins):
+    assert (twin_key([one]) == twin_key([other])) == twins
+
+
+def test_labels_that_have_nothing_to_do_with_their_prompts_are_said_to_and_none_is_suspected():
+    chance = random.Random(1)
+    result = audit(config([(text, "yes" if chance.random() < 0.9 else "no") for text, _ in rows(576)]), [], None)
+    assert result.audit.unlearnable and result.findings == [] and "finds nothing in the prompts" in str(result)
+
+
+def test_a_phase_is_told_which_earlier_rows_it_contradicts_and_prose_may_differ():
+    earlier = rows(200)
+    corrected = tiny.write_table(Path("fixes.csv"), [(earlier[0][0], "other"), earlier[1], *rows(5, seed=3)])
+    result = audit(config(earlier, phases=[{"method": "sft", "data": str(corrected)}]), [], None)
+    assert lines(result)["conflict"] == at(0) | at(0, file="fixes.csv") and "duplicate" not in lines(result)
+    assert "1 of the phases' rows contradict earlier rows" in " ".join(result.audit.lines)
+    prose = [(text, f"Number {n} is about {text}, as far as I know.") for n, (text, _) in enumerate(earlier[:30] * 2)]
+    assert audit(config(prose), [], None).findings == []
+
+
+def test_the_command_writes_cells_that_stay_text_and_changes_no_row():
+    Path("job.yaml").write_text(json.dumps(config([*rows(60), ("=1+1", "cards"), ("=1+1", "cards"), ("", "cards")])))
+    before = Path("train.csv").read_bytes()
+    reply = programs.tunecast("audit", "job.yaml", "-o", "found.csv")
+    [repeated] = (each for each in reply["findings"] if each["kind"] == "duplicate")
+    assert (repeated["file"], repeated["line"], repeated["prompt"]) == ("train.csv", 63, "=1+1")
+    with Path("found.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert ["duplicate", "train.csv", "63", "'=1+1", "cards"] in [row[:5] for row in csv.reader(file)]
+    assert "1 row(s) cannot be used" in reply["warnings"][0]
+    assert "reads as data" in programs.tunecast("audit", "job.yaml", "-o", "train.csv")["error"]
+    assert Path("train.csv").read_bytes() == before
+
+
+def test_init_preview_and_run_give_the_summary_and_init_writes_the_gate(model):
+    tiny.write_table(Path("rows.csv"), tiny.ROWS + tiny.ROWS[:30])
+    path, told = init.write_config("rows.csv", None, str(model))
+    shown = tunecast.preview(path)
+    for said in (told, shown.warnings, tunecast.run(path, until="data").warnings):
+        assert any(each.startswith("30 row(s) are duplicates. See rows.csv line 194") for each in said)
+    assert load_config(path).gate.metric == "exact_match"
+    assert all(f"{label} " in str(shown).partition("Training rows")[2] for label in tiny.TROUBLES.values())
+
+
+def task_of(pairs):
+    turns = ([{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in pairs)
+    return audit_rows([text_row(Conversation(each, []), "rows", n, 0, 0) for n, each in enumerate(turns)], True).task
+
+
+def test_a_schema_closes_only_the_sets_that_are_closed():
+    cities = ["Leeds", "York", "Hull", "Bath"]
+    answers = [
+        (f"{text} in {cities[n % 4]}", json.dumps({"team": label, "city": cities[n % 4], "n": n}))
+        for n, (text, label) in enumerate(rows(90))
+    ]
+    task = task_of(answers)
+    follows = task.validator()
+    assert list(task.labels) == ["team"] and all(follows(answer) for _, answer in answers)
+    assert follows('{"team": "cards", "city": "Oslo", "n": 999}') and not follows('{"team": "cards", "city": "Oslo"}')
+    assert not follows('{"team": "cars", "city": "York", "n": 1}') and not follows("cards")
+    assert task_of([(f"{n} + {n % 40}?", str(n % 40)) for n in range(400)]).json_schema is None
+    assert task_of([(text, text.split()[0]) for text, _ in rows(400)]).json_schema is None
+    assert task_of(rows(90)).json_schema == {"type": "string", "enum": sorted(TOPICS)}

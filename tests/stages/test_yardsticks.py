@@ -1,0 +1,185 @@
+"""A tuning is held against what the user could do without it, on rows that it never saw."""
+
+import csv
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import requests
+from kit import programs, tiny
+
+import tunecast
+from tunecast import processes
+from tunecast.llamacpp import header as headers
+from tunecast.report import page
+
+
+def first_line(result):
+    return str(result).partition("\n")[0]
+
+
+def test_the_original_is_told_the_labels_and_examples_from_training_alone(job):
+    result = tunecast.run(job)
+    assert {"prompted", "commonest", "simple"} <= result.models.keys() and "last_release" not in result.models
+    assert all(f"\n{label}\n" in result.prompt for label in tiny.TROUBLES.values())
+    assert result.prompt.count("Input: ") == 24 and not any(row.prompt in result.prompt for row in result.answers)
+    assert result.models["simple"].exact_match == 1 and (result.beaten_by, result.leaked) == ([], 0)
+    assert result.models["prompted"].loss != result.models["original"].loss
+    assert "interval" not in str(result).partition("\n\n")[0] and "KL" not in str(result).partition("\n\n")[0]
+
+
+def test_an_original_that_does_better_with_the_users_prompt_leads_the_verdict(model, tmp_path):
+    """The base knows the task, and does it only when it is told to."""
+    told = [{"system": "Triage.", "prompt": text, "completion": label} for text, label in tiny.ROWS]
+    untold = [{"prompt": text, "completion": "order"} for text, _ in tiny.ROWS]
+    data = {"train": str(tiny.write_lines(tmp_path / "both.jsonl", told + untold)), "prompt": None, "response": None}
+    settings = {"train": {"max_steps": 120, "base": "16bit"}, "verify": {"original_minutes": 0}}
+    merged = tunecast.run(tiny.write_config(tmp_path / "first", model, data=data, **settings), until="merge")
+    base = shutil.copytree(merged.stages[-1].path, tmp_path / "base")
+    Path("prompt.txt").write_text("\ufeffTriage.\r\n")
+    train = {"max_steps": 2, "learning_rate": 1e-4, "base": "16bit"}
+    result = tunecast.run(
+        tiny.write_config(tmp_path, base, train=train), ["verify.prompt=prompt.txt"], until="reference"
+    )
+    assert (
+        result.prompt == "Triage."
+        and result.models["prompted"].exact_match > 0.9 > result.models["trained"].exact_match
+    )
+    assert result.tuning == "hurt" and {"prompted", "simple"} <= set(result.beaten_by)
+    opening = str(result).partition("\n\n")[0]
+    assert "You would do better without training" in opening and "A linear classifier does better" in opening
+
+
+def test_a_constant_answer_has_not_helped(job):
+    chance = random.Random(0)
+    rows = [(f"{text} {n}", "wait" if chance.random() < 0.9 else "repair") for n in range(3) for text, _ in tiny.ROWS]
+    tiny.write_table(job.parent / "train.csv", rows)
+    result = tunecast.run(job, ["train.max_steps=30"], until="reference")
+    assert result.tuning == "unclear" and result.models["trained"].exact_match > 0.8
+    assert "no better than a constant" in first_line(result) and "same answer to every row" in first_line(result)
+    assert "check that data.prompt" in result.verdict[-1].text
+    with pytest.raises(tunecast.CheckError, match="asks for helped"):
+        tunecast.run(job, ["train.max_steps=30", "verify.require=helped"], until="reference")
+
+
+def test_twins_of_rows_in_any_training_are_counted_and_in_no_score(job):
+    held_out = tiny.split(job.parent, 6)
+    twins = [(f" {text.upper()[:-1]}", "never learned") for text, _ in tiny.ROWS[1:4]]
+    tiny.write_table(held_out, [*tiny.ROWS[::6], *twins])
+    result = tunecast.run(job, [f"data.eval={held_out}"])
+    assert result.leaked == 3 and sum(row.leaked for row in result.answers) == 3
+    for figures in (result.models["trained"], result.files[0], tunecast.eval(job, held_out).files[0]):
+        assert (figures.rows, figures.exact_match, figures.metrics) == (32, 1, {"exact_match": 1})
+    phase = {"method": "sft", "data": str(held_out), "max_steps": 1, "learning_rate": 1e-5}
+    all_seen = tunecast.run(job, {"data.eval": held_out, "phases": [phase]}, until="reference")
+    assert (all_seen.tuning, all_seen.leaked, all_seen.models["trained"].exact_match) == ("unmeasured", 35, None)
+    assert "were also trained on" in first_line(all_seen) and "hold out rows" in all_seen.verdict[-1].text
+
+
+def test_the_answer_is_scored_and_not_the_thought(job):
+    """No model could write the held-out rows' thoughts."""
+
+    def thinking(rows, thought):
+        turns = (
+            [{"role": "user", "content": a}, {"role": "assistant", "content": b, "reasoning_content": thought}]
+            for a, b in rows
+        )
+        return [{"messages": each} for each in turns]
+
+    train = thinking([row for at, row in enumerate(tiny.ROWS) if at % 7], "The order")
+    overrides = ["data.prompt=", "data.response=", "train.max_steps=90"]
+    result = tunecast.run(job, overrides, train=train, eval=thinking(tiny.ROWS[::7], "My card, I think"))
+    assert result.tuning == "helped" and result.files[0].metrics["exact_match"] > 0.9
+    assert "</think>" in result.answers[0].answers["F16"] and not (result.output / "schema.json").exists()
+
+
+def test_a_metric_that_is_lowest_for_right_answers_is_read_that_way_round(job):
+    Path("score.py").write_text("def errors(answer, expected, messages):\n    return answer != expected\n")
+    result = tunecast.run(job, ["metrics=[score.py:errors]"])
+    assert result.tuning == "helped" and result.files[0].metrics["score.py:errors"] < 0.1
+    assert any("lower is taken to be better" in each for each in result.warnings)
+
+
+def test_raw_text_is_said_not_to_teach_answering(model, tmp_path):
+    Path("pages.md").write_text("\n\n".join(f"{text} So we {label}." for text, label in tiny.ROWS))
+    data = {"train": "pages.md", "prompt": None, "response": None}
+    result = tunecast.run(tiny.write_config(tmp_path, model, data=data, train={"max_steps": 10}), until="reference")
+    assert "only in predicting this text" in first_line(result) and "not how to answer" in first_line(result)
+    assert "questions and answers" in result.verdict[-1].text and 'said-so open"><b>Tuning' in page.fragment(result)
+
+
+@pytest.mark.parametrize(
+    "required, error, said",
+    [
+        ("exact_match>=1.5", tunecast.InputError, "from 0 to 1"),
+        ("accuracy>=0.9", tunecast.InputError, "accuracy, which is not measured"),
+        ("good", tunecast.InputError, "a bound such as"),
+        ("json > 50%", tunecast.CheckError, "asks for json>0.5.*For F16, json is 0.0000"),
+        ("loss<1e-9", tunecast.CheckError, "For F16, loss is"),
+    ],
+)
+def test_a_bound_that_is_wrong_or_missed_publishes_nothing(job, required, error, said):
+    with pytest.raises(error, match=said):
+        tunecast.run(job, {"verify.require": ["helped", "exact_match>=0.9", required], "output": "strict"})
+    assert not Path("strict").exists()
+
+
+def served(job, tmp_path, prompts, *options):
+    port = processes.free_port()
+    process, _ = programs.start("host", job, "--port", port, *options, log=tmp_path / "log")
+    try:
+        programs.wait_for(lambda: programs.answers(f"http://127.0.0.1:{port}/health"), 60)
+        asked = ({"messages": [{"role": "user", "content": each}], "max_tokens": 60} for each in prompts)
+        replies = [requests.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=each).json() for each in asked]
+        return [each["choices"][0]["message"]["content"].strip() for each in replies]
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+def test_a_half_trained_file_is_served_greedily_and_held_to_its_labels(job, tmp_path):
+    result = tunecast.run(job, ["train.max_steps=5", "train.learning_rate=0.004", "verify.max_tokens=24"])
+    [file], labels = result.files, set(tiny.TROUBLES.values())
+    invented = [row for row in result.answers if row.answers["F16"].strip() not in labels]
+    assert file.invented == len(invented) > 0 == file.with_schema.invented
+    assert f"takes invented answers from {file.invented} to 0" in str(result)
+    assert headers.read(file.path).get("general.sampling.temp") == 0
+    assert "PARAMETER temperature 0" in (result.output / "Modelfile").read_text()
+    assert json.loads((result.output / "schema.json").read_text())["enum"] == sorted(labels)
+    held = served(job, tmp_path, [invented[0].prompt] * 5)
+    assert len(set(held)) == 1 and held[0] in labels
+    free = served(job, tmp_path, [invented[0].prompt] * 3, "--no-schema")
+    assert len(set(free)) == 1 and free[0] not in labels
+    warm = tunecast.run(job, ["export.temperature=0.7"])
+    assert "PARAMETER temperature 0.7\n" in (warm.output / "Modelfile").read_text()
+
+
+def test_json_is_scored_by_label_and_by_field_and_served_to_its_schema(job, tmp_path):
+    """Half of the held-out rows want another urgency than training taught."""
+    rows = [{"prompt": text, "completion": json.dumps({"a": label[:4], "b": 1})} for text, label in tiny.ROWS]
+    train, held_out = [row for at, row in enumerate(rows) if at % 7], rows[::7]
+    held_out[::2] = [row | {"completion": row["completion"].replace("1", "2"), "id": "007"} for row in held_out[::2]]
+    overrides = ["data.prompt=", "data.response=", "train.max_steps=100"]
+    result = tunecast.run(job, overrides, train=train, eval=held_out)
+    [file] = result.files
+    assert (file.by_field, file.wholly_right, file.invented) == ({"a": 1, "b": 0.5}, 0.5, 0)
+    assert {name: (each.rows, each.precision, each.recall) for name, each in file.by_label.items()} == dict.fromkeys(
+        ("wait", "repa", "corr", "repl"), (7, 1, 1)
+    )
+    html = (result.output / "report.html").read_text()
+    assert "50.0% of its answers are wholly right" in str(result) and 'class="said wrong"' in html
+    assert html.partition("The worst rows first")[2].partition("expected</div>")[2].split("</div>")[0].endswith("2}")
+    assert json.loads(served(job, tmp_path, ["Tell me a story."])[0]).keys() == {"a", "b"}
+
+    tunecast.eval(job, held_out, overrides[:2], output="answers.csv")
+    with Path("answers.csv").open(encoding="utf-8-sig", newline="") as written:
+        first, second, *_ = csv.DictReader(written)
+    assert (first["F16 json_fields"], second["F16 json_fields"], first["id"], second["id"]) == (
+        "0.5",
+        "1.0",
+        "'007",
+        "",
+    )
+    assert first["prompt (yours)"] == first["prompt"] == held_out[0]["prompt"]
