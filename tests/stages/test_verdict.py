@@ -110,7 +110,7 @@ def test_a_file_that_lost_the_tuning_is_degraded_and_one_that_would_do_is_named(
     overrides = ["export.quants=[Q8_0,Q4_0]", "verify.max_kl=9"]
     result = tunecast.run(job, overrides)
     assert [file.fidelity == "degraded" for file in result.files] == [False, True] and result.exit_status == 0
-    assert str(result).startswith("The last release does better. The new Q4_0 has exact match")
+    assert str(result).startswith("The last release does better: exact match 100.0%")
     assert str(result).splitlines()[1].startswith("Q4_0 is degraded") and "smallest type known to do is Q8_0" in said(
         result, "Q4_0"
     )

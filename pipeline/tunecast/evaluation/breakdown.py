@@ -25,7 +25,8 @@ def flaw(example: Example, answer: Answer, text: str, max_tokens: int) -> str | 
         return "empty"
     if _repeats(answer.ids) and not _repeats(example.answer_ids):
         return "repeating"
-    return "" if answer.stopped or 3 * len(example.answer_ids) > len(answer.ids) else "endless"
+    # Raw text has no end that a model should find.
+    return "" if answer.stopped or not example.messages or 3 * len(example.answer_ids) > len(answer.ids) else "endless"
 
 
 def _repeats(ids: Sequence[int]) -> bool:

@@ -13,7 +13,7 @@ YARDSTICKS = {
     "prompted": "the original with the task in its prompt",
     "commonest": "always giving the commonest answer",
     "imported": "the adapter that this run began with",
-    "simple": "a model that needs no language model",
+    "simple": "what needs no language model",
     "last_release": "the last release",
 }
 BAD = ("beaten", "hurt", "degenerate", "degraded", "unsound")
@@ -100,7 +100,7 @@ def on_tuning(result: Verdict, yardstick: str, why_not: str) -> Statement:
         text += f" {trained.wholly_right:.1%} of its answers are wholly right."
     if trained.invented:
         known = "labels" if trained.wholly_right is None else "schema"
-        text += f" {trained.invented} of its {trained.rows} answers are outside the {known}."
+        text += f" On {trained.invented} of {trained.rows} rows its answer is outside the {known}."
     if why_not and result.tuning != "unmeasured":
         advice.append(f"The original was not scored in full: {why_not}.")
     if result.leaked:
@@ -122,14 +122,10 @@ def on_raw_text(statement: Statement) -> None:
     statement.text += " Raw text teaches its wording, and not how to answer questions about it."
 
 
-def on_beaten(yardstick: str, comparisons: Sequence[Comparison], who: str, ours: str = "The tuned model") -> Statement:
-    text = f"{who} does better. {ours} has {brief(comparisons, 'for that')}."
-    return Statement(
-        about=yardstick,
-        word="beaten",
-        text=text,
-        detail=_sentence(stated(comparisons, f"for {who[0].lower()}{who[1:]}")),
-    )
+def on_beaten(yardstick: str, comparisons: Sequence[Comparison], who: str, ours: str = "the tuned model") -> Statement:
+    theirs = [each.model_copy(update={"before": each.after, "after": each.before}) for each in comparisons]
+    text = f"{_sentence(who)[:-1]} does better: {brief(theirs, f'for {ours}')}."
+    return Statement(about=yardstick, word="beaten", text=text, detail=_sentence(stated(comparisons, f"for {who}")))
 
 
 def on_answers(who: str, found: Degenerate | None) -> list[Statement]:

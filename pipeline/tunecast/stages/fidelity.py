@@ -158,7 +158,7 @@ def _against_last_release(verdict: Verdict, files: Sequence[Checked], baseline: 
     verdict.models["last_release"], verdict.against["last_release"] = replaced.figures, compared
     if word == "hurt":
         verdict.beaten_by.append("last_release")
-        verdict.verdict.append(words.on_beaten("last_release", compared, "The last release", f"The new {quant}"))
+        verdict.verdict.append(words.on_beaten("last_release", compared, "the last release", f"the new {quant}"))
     else:
         told = words.between(f"The new {quant}", "the last release", word, compared)
         verdict.verdict.append(

@@ -49,8 +49,8 @@ def judge_phases(run: Run, verdict: Verdict, last: Effect, original: Model, star
 
 def on_the_beaten(verdict: Verdict, yardstick: str, classifies: bool) -> list[Statement]:
     """The statement on the tuning names its own yardstick already."""
-    who = {name: each[0].upper() + each[1:] for name, each in words.YARDSTICKS.items()}
-    who["simple"] = "A linear classifier" if classifies else "Copying the nearest training row's answer"
+    simple = "a linear classifier" if classifies else "copying the nearest training row's answer"
+    who = words.YARDSTICKS | {"simple": simple}
     others = (
         name for name in verdict.beaten_by if name != yardstick and (name == "simple" or yardstick not in TO_BEAT[:2])
     )
