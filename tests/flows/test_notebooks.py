@@ -34,20 +34,19 @@ def runtime(tmp_path):
     base = tiny.write_model(tmp_path / "base", hidden_size=256, intermediate_size=512, initializer_range=0.03)
     with hubs.running() as hub:
         hub.commit("org/tiny", {name: path.read_bytes() for name, path in files.listing(base).items()})
-        with colab.running(tmp_path / "colab", "10m", {"HF_ENDPOINT": hub.address}) as found:
+        with colab.running(tmp_path / "colab", "20m", {"HF_ENDPOINT": hub.address}) as found:
             yield found
+
+
+LEARNS = ('"max_length": 1024', '"max_length": 1024, "epochs": 3, "learning_rate": 2e-3')
+"""At an 8B's settings the tiny model stays random, and then no small type is near it."""
+CHECKPOINTS = '"checkpoint_minutes": 0, "rank": 32, "alpha": 64'
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
     "name, edit",
-    [
-        ("quickstart", ('"checkpoint_minutes": 2', '"checkpoint_minutes": 0')),
-        (
-            "large",
-            ('"max_length": 1024', '"max_length": 1024, "checkpoint_minutes": 0, "epochs": 3, "learning_rate": 2e-3'),
-        ),
-    ],
+    [("quickstart", ('"checkpoint_minutes": 2', CHECKPOINTS)), ("large", (LEARNS[0], f"{LEARNS[1]}, {CHECKPOINTS}"))],
 )
 def test_a_notebook_that_loses_its_runtime_in_training_and_in_export_trains_once(runtime, name, edit):
     home, given = runtime.home, {"MODEL": "org/tiny"}
@@ -88,7 +87,7 @@ def test_a_notebook_finishes_on_a_t4_whose_driver_only_ld_library_path_leads_to(
     given = {"DATA": tiny.write_table(runtime.home / "rows.csv").name, "PROMPT": "{text}", "RESPONSE": "{label}"}
     # A model of over 0.5B gets the faster quantizer, whose library is found through the same variable.
     edit = f'"name": "{name}",', f'"name": "{name}", "llamacpp": {{"quantizer": "vectorized"}},'
-    runtime.start(name, [edit], MODEL="org/tiny", **given if name == "large" else {})
+    runtime.start(name, [edit, *[LEARNS] * (name == "large")], MODEL="org/tiny", **given if name == "large" else {})
     shown = runtime.finish()
     assert "The export is sound" in shown and "cuda, fp16" in shown and "the CPU" not in shown
     assert (runtime.home / "outputs" / name / f"{name}-Q4_K_M.gguf").exists()

@@ -58,7 +58,7 @@ def test_a_job_with_a_phase_and_a_fit_runs_on_the_gpu_and_no_stage_keeps_its_mem
     )
     result, said = on_card(SHORT_FIT + "watch.run(sys.argv[1])", job, card=kind)
     assert result["ok"], result["error"]
-    assert result["phases"][0]["tuning"] == "helped" and result["files"][0]["kl_before_fit"]
+    assert result["phases"][0]["comparisons"][0]["finding"] == "better" and result["files"][0]["kl_before_fit"]
     assert {each["kind"] for each in result["used"] if each["peak"]} >= IN_TORCH - on_the_cpu
     assert [each for each in result["used"] if each["held"]] == []
     assert device in said and said.count("the CPU") == len(on_the_cpu) and "overflowed" not in said

@@ -34,7 +34,7 @@ def runs(config: Config | None) -> list[dict[str, Any]]:
             if record.name == config.name or recorded.dataset_place(record.config) == place
         }
         trainings = {name: each for name, each in trainings.items() if name in ours}
-    listed = [_described(store, each, known.get(name)) for name, each in trainings.items()]
+    listed = [_described(store, each, known) for each in trainings.values()]
     names = {name for each in listed for name in each["settings"]}
     differing = sorted(name for name in names if len({repr(each["settings"].get(name)) for each in listed}) > 1)
     for each in listed:
@@ -59,15 +59,19 @@ def _rank(store: Store, listed: list[dict[str, Any]]) -> None:
             each["standing"] = "best" if each is best else "worse" if between(its, measures)[0] == "hurt" else "level"
 
 
-def _described(store: Store, training: Artifact, record: records.RunRecord | None) -> dict[str, Any]:
-    manifest, roles = training.manifest, record.artifacts if record else {}
+def _described(store: Store, training: Artifact, known: dict[str, records.RunRecord]) -> dict[str, Any]:
+    manifest, record = training.manifest, known.get(training.manifest.id)
+    roles = record.artifacts if record else {}
     settings = _renamed(manifest.inputs, "settings.", "train.") | _renamed(manifest.inputs, "objective.", "phase.")
     if record:
-        config, version = record.config, "".join(each[:6] for each in record.dataset[:1])
+        config, first = record.config, known.get(roles.get("first", ""), record)
+        version, own = ("".join(each[:6] for each in one.dataset[:1]) for one in (first, record))
         train = {
             key: value for key, value in config.get("train", {}).items() if key in ("max_length", "train_on_prompt")
         }
-        settings |= {"phases": len(config["phases"])} if manifest.kind == TrainPhase.kind else {}
+        settings |= (
+            {"phases": len(config["phases"]), "phase.data": f"#{own}"} if manifest.kind == TrainPhase.kind else {}
+        )
         settings |= _renamed(config.get("data", {}), "", "data.") | _renamed(train, "", "train.")
         settings |= _renamed(config.get("tokenizer", {}), "", "tokenizer.")
         settings |= {"model": config.get("model"), "data.train": f"{recorded.dataset_place(config)} #{version}"}
