@@ -256,4 +256,4 @@ def test_installed_outside_the_checkout_it_does_the_job(model, tmp_path, source)
         env=env,
         command=tmp_path / "site" / "bin" / "tunecast",
     )
-    assert reply["ok"] and len(ran(reply)) == 13 and (tmp_path / "out" / "Modelfile").exists()
+    assert reply["ok"] and len(ran(reply)) == 15 and (tmp_path / "out" / "Modelfile").exists()

@@ -108,7 +108,9 @@ def test_every_family_trains_and_is_scored_on_a_t4_by_the_fast_path(tmp_path, to
         "vision": (pictures.FAMILIES, pictures.write_model, pictures.write_config),
     }[group]
     train = {"max_steps": 2, "batch_size": 3, "max_length": 1000, "learning_rate": 0.001}
-    jobs = [write_config(tmp_path / name, write_model(tmp_path / name / "base", name), train=train) for name in names]
+    # Mistral Small 3's own system prompt is longer than the tiny model's context.
+    settings = {"train": train, "data": {"system": "Be brief."}}
+    jobs = [write_config(tmp_path / name, write_model(tmp_path / name / "base", name), **settings) for name in names]
     found, said = on_card(EACH_JOB, *jobs)
     assert found == dict.fromkeys(map(str, jobs), []) and "the CPU" not in said
     assert said.count("The fast path is used. In a trial step") == len(jobs)

@@ -34,7 +34,7 @@ def host(target: Target, address: str, port: int, with_schema: bool = True) -> N
         if not (folder / GRAMMAR).is_file():
             raise InputError(f"{folder / GRAMMAR} is missing. `tunecast export` puts it back, or add --no-schema.")
         command += ["--grammar-file", folder / GRAMMAR]
-        progress.say(f"Answers are held to {SCHEMA}, so every prompt gets one of the task's. --no-schema lifts that.")
+        progress.say(f"Answers are held to {SCHEMA}, whatever the prompt. --no-schema lifts that.")
     progress.say(f"$ {shlex.join(map(str, command))}")
     progress.say(f"{target.file.stem} is at http://{bound}:{port}/v1 once it has loaded. Ctrl-C stops it.")
     try:

@@ -51,7 +51,7 @@ class Bound(NamedTuple):
 
     @classmethod
     def of(cls, text: str) -> "Bound | None":
-        found = re.fullmatch(r"\s*(\S+?)\s*([<>]=?)\s*(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(%?)\s*", text)
+        found = re.fullmatch(r"\s*([^<>=]+?)\s*([<>]=?)\s*(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(%?)\s*", text)
         return cls(found[1], found[2], float(found[3]) / (100 if found[4] else 1)) if found else None
 
     def holds(self, value: float) -> bool:
@@ -68,6 +68,12 @@ def _requirement(text: str) -> str:
             f"{bound.metric} is from 0 to 1, so write {bound.metric}{bound.sign}{bound.limit:g}% or a share"
         )
     return text
+
+
+def _temperature(value: Any) -> Any:
+    if value not in (None, "unset") and not (re.fullmatch(r"\d*\.?\d+", str(value)) and float(value) <= 5):
+        raise ValueError(f"{value} is not a number from 0 to 5, or unset")
+    return value
 
 
 def file_name(name: str) -> str:
@@ -263,7 +269,7 @@ class ExportSettings(Section):
     stop: Tokens = []
     metadata: dict[str, str] = {}
     context_length: Count | None = None
-    temperature: Annotated[float, Field(ge=0, le=5)] | Literal["unset"] | None = None
+    temperature: Annotated[float | Literal["unset"] | None, BeforeValidator(_temperature)] = None
 
     @field_validator("quants")
     @classmethod
