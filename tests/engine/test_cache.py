@@ -91,7 +91,7 @@ def test_a_new_quant_runs_nothing_before_quantize(job, executed):
 def test_a_new_name_or_header_setting_runs_nothing_before_stamp(job, executed):
     overrides = ["name=other", "export.metadata.general.author=Ann {x}", "export.stop=[<|endoftext|>]"]
     header = headers.read(tunecast.run(job, overrides).files[0].path)
-    assert unscored(executed) == ["stamp", "verify", *["file-exam"] * 2, "publish"]
+    assert unscored(executed) == ["stamp", "verify", "file-exam", "publish"]
     assert [header.get(key) for key in ("general.name", "general.author", "tokenizer.ggml.eom_token_id")] == [
         "other",
         "Ann {x}",
