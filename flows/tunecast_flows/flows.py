@@ -12,6 +12,7 @@ from prefect import flow, get_run_logger, task
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.deployments import run_deployment
+from prefect.events import emit_event
 from prefect.states import Completed, Failed, State
 
 from tunecast.commands.run import execute
@@ -20,6 +21,7 @@ from tunecast.errors import TunecastError
 from tunecast.report import text, verdict
 from tunecast.results import Result
 
+CAUSE_SHOWN = 600
 outcomes: list[Result] = []
 """The results of this process's flow runs, for the command line, which also needs those of failed ones."""
 
@@ -91,8 +93,11 @@ def _finish(result: Result) -> State[Any]:
         create_table_artifact([check.model_dump() for check in result.checks], f"{key}-checks", "Every check")
         create_markdown_artifact("".join(f"    {line}\n" for line in summary.splitlines()), f"{key}-summary")
     if not result.ok:
-        # `prefect deployment run --watch` shows a run's logs, and not its state's message.
-        get_run_logger().error("%s", text.printable(result.error or ""))
+        # `prefect deployment run --watch` shows neither a state's message nor, on most servers, a log. It shows events.
+        cause = text.printable(" ".join((result.error or "").split()))[:CAUSE_SHOWN]
+        # The watcher reads a name as Rich's markup.
+        cause = cause.replace("[", "(").replace("]", ")")
+        emit_event("tunecast.run.failed", {"prefect.resource.id": key, "prefect.resource.name": cause})
         return Failed(message=result.error)
     where = f"The files are in {result.output}" if result.output else "What was asked for is in the store."
     return Completed(message=" ".join([*(each.text for each in verdict.statements(result)), where]))

@@ -155,8 +155,10 @@ def test_host_serves_the_file_on_loopback_until_it_is_stopped(job, tmp_path):
 def test_the_tutorials_commands_run(model, tmp_path):
     page = (programs.ROOT / "docs" / "tutorial.md").read_text()
     lines = [line for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) for line in block.splitlines()]
+    # Enough for the tiny model to learn at `init`'s settings. Half trained, its update can stop at the gate.
+    rows = [(f"{text} {number}", label) for number in range(4) for text, label in tiny.ROWS]
     with Path("tickets.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([("question", "team"), *tiny.ROWS])
+        csv.writer(file).writerows([("question", "team"), *rows])
     Path("more.csv").write_text("question,team\nThat card is late.,wait\nThat order is broken.,repair\n")
     Path("new.csv").write_text("question\nMy card is late.\n")
     (tmp_path / "ollama").mkdir()

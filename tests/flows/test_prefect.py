@@ -84,7 +84,7 @@ def deploy(env, name, *overrides):
     )
     return max((run for run in api(env, "flow_runs") if not run["parent_task_run_id"]), key=lambda run: run["created"])[
         "state"
-    ] | {"status": done.returncode}
+    ] | {"status": done.returncode, "watched": " ".join(done.stdout.split())}
 
 
 def test_the_deployments_run_show_cache_hits_and_tell_why_they_fail(job, tmp_path):
@@ -100,7 +100,7 @@ def test_the_deployments_run_show_cache_hits_and_tell_why_they_fail(job, tmp_pat
         [checks] = [each for each in api(env, "artifacts") if each["key"] == "tunecast-tiny-checks"]
         assert "probabilities" in checks["data"] and (tmp_path / "out" / "tiny-Q8_0.gguf").exists()
         failed = deploy(env, "export-only/default", "train.seed=9")
-        assert failed["status"] == 1 and "no adapter" in failed["message"]
+        assert failed["status"] == 1 and "no adapter" in failed["message"] and "no adapter" in failed["watched"]
         with_token = "export.metadata.general.url=https://example.test/?token=secret"
         assert ran(tunecast("export", job, with_token, env=env)) == ["stamp", "verify", "publish"]
         assert len(api(env, "flow_runs")) == 3 and "secret" not in json.dumps(

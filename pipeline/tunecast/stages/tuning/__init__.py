@@ -88,7 +88,8 @@ def assess_tuning(
     why_not = _why_not(run, original, verdict)
     if by_phase and not eval_set.rows and original.model and by_phase[-1].written:
         yardstick = judging.judge_phases(run, verdict, by_phase[-1], original.model, tuned.history[0])
-        why_not = "" if verdict.comparisons or verdict.leaked else OUT_OF_TIME
+        cause = OUT_OF_TIME if by_phase[-1].result.comparisons else "the last phase's held-out rows cannot tell"
+        why_not = "" if verdict.comparisons else cause
     statement = words.on_tuning(verdict, yardstick, why_not)
     _add_caveats(run, statement, data, verdict, eval_set)
     if run.config.merge.onto == "trained":
