@@ -8,7 +8,7 @@ from tunecast.commands.cache import adapter_named
 from tunecast.config.load import load_config
 from tunecast.errors import InputError
 from tunecast.evaluation import compare as paired
-from tunecast.evaluation.compare import LOSS, Measures, Row
+from tunecast.evaluation.compare import Measures, Row
 from tunecast.outcome import Comparison, Tuning, Verdict
 from tunecast.report import verdict
 from tunecast.results import Result
@@ -39,9 +39,7 @@ def compare(first: str, second: str) -> Result:
 
 
 def between(before: Measures, after: Measures) -> tuple[Tuning, list[Comparison]]:
-    """Loss is for each token, so it compares only where nothing else does."""
-    compared = paired.compare(before, after)
-    compared = [each for each in compared if each.metric != LOSS] or compared
+    compared = paired.compare_on_task(before, after)
     return paired.tuning(compared, [each.metric for each in compared]), compared
 
 

@@ -68,6 +68,12 @@ def compare(before: Measures, after: Measures) -> list[Comparison]:
     return [_test(name, *sides, levels[name], name in lower) for name, sides in paired.items()]
 
 
+def compare_on_task(before: Measures, after: Measures) -> list[Comparison]:
+    """Loss rises with any rounding, and is per token of a tokenizer that may differ. It is kept only if it is all."""
+    compared = compare(before, after)
+    return [each for each in compared if each.metric != LOSS] or compared
+
+
 def _test(metric: str, before: Sequence[float], after: Sequence[float], level: float, lower: bool) -> Comparison:
     import numpy
     from scipy import special

@@ -20,7 +20,6 @@ from tunecast.evaluation.reference import ReferenceRow
 from tunecast.evaluation.task import Task
 from tunecast.outcome import Confusion, Degenerate, Figures
 from tunecast.store.hashing import digest
-from tunecast.tokenizer.chat import Chat
 
 F = TypeVar("F", bound=Figures)
 Rows = Sequence[tuple[str, Example, Answer]]
@@ -75,7 +74,7 @@ def score(
     left_out = set(itertools.compress(found.rows, found.leaked))
     # Right answers are known without generating, so those after the first that is missing would flatter a model.
     done = list(itertools.takewhile(lambda row: row[2].done, every))
-    measures = _of_phase(eval_set, done, metrics) if eval_set.method else _of_task(eval_set, chat, done, metrics)
+    measures = _of_phase(eval_set, done, metrics) if eval_set.method else _of_task(eval_set, thoughts, done, metrics)
     losses = {row: Row(-sum(own), len(own)) for row, _, each in every if (own := each.logprobs.answer)}
     if eval_set.method in (None, "sft"):
         measures[LOSS] = losses
@@ -136,9 +135,9 @@ def _break_down(found: Scores, eval_set: EvalSet, task: Task, thoughts: Thoughts
         found.confusions = breakdown.confusions(task, pairs) if task.has_one_right_answer else []
 
 
-def _of_task(eval_set: EvalSet, chat: Chat, rows: Rows, metrics: Sequence[Metric]) -> dict[str, dict[str, Row]]:
+def _of_task(eval_set: EvalSet, thoughts: Thoughts, rows: Rows, metrics: Sequence[Metric]) -> dict[str, dict[str, Row]]:
     """A user's function gets the whole answer, and a built-in metric what follows the thought."""
-    answered, thoughts, found = [row for row in rows if row[1].answer is not None], Thoughts.of(chat), {}
+    answered, chat, found = [row for row in rows if row[1].answer is not None], eval_set.chat, {}
 
     def read(text: str | None, metric: Metric) -> str:
         text = (text or "") if metric.script else thoughts.answer(text or "")

@@ -148,9 +148,7 @@ def _against_last_release(verdict: Verdict, files: Sequence[Checked], baseline: 
     metrics, found = [metric.name for metric in baseline.original.metrics], []
     for each in sorted(files, key=lambda each: each.result.bytes):
         if each.replaced:
-            compared = compare.compare(each.replaced.measures, each.scores.measures)
-            # Loss rises with any rounding, and is per token of a tokenizer that may be another.
-            compared = [one for one in compared if one.metric != compare.LOSS] or compared
+            compared = compare.compare_on_task(each.replaced.measures, each.scores.measures)
             found.append((compare.tuning(compared, metrics), each.quant, each.replaced, compared))
     if not (found := [each for each in found if each[0] != "unmeasured"]):
         return
