@@ -24,6 +24,7 @@ from tunecast.stages.publish import publish
 from tunecast.stages.quantize import quantize
 from tunecast.stages.reference import record_reference
 from tunecast.stages.rehearse import rehearse
+from tunecast.stages.round_trip import parse_turns
 from tunecast.stages.source import find_source
 from tunecast.stages.stamp import stamp
 from tunecast.stages.tokenizer import export_tokenizer
@@ -43,6 +44,7 @@ def pipeline(run: Run) -> None:
     audited = audit_data(run, source, tokenizer, data, phase_rows)
     try_metrics(run, data)
     rehearsal = rehearse(run, source, tokenizer, data)
+    parse_turns(run, rehearsal, data, phase_rows)
 
     trained = train(run, source, tokenizer, data, rehearsal)
     adopted = adopt(run, source, tokenizer, data, rehearsal)

@@ -39,5 +39,47 @@ def markers(source):
 
 
 def pinned_turns(name, **switches):
-    source, roles = vocabularies.template(name), {"bos_token": "<s>", "eos_token": "</s>"}
+    source = vocabularies.template(name)
+    # Cohere's templates end every text with the opening of an answer, so their EOS cannot be guessed from that.
+    roles = {"bos_token": "<s>", "eos_token": "<|END_OF_TURN_TOKEN|>" if "END_OF_TURN_TOKEN" in source else "</s>"}
     return Turns(template_edits.pin(source, roles, switches, datetime.date(2024, 7, 26))[0], roles, markers(source))
+
+
+def all_names():
+    """llama.cpp's and TRL's, but for the copies that TRL marks up for its own trainer."""
+    theirs = [
+        f"trl/{path.stem}" for path in vocabularies.trl_templates().glob("*.jinja") if "_training" not in path.stem
+    ]
+    return sorted(path.stem for path in (vocabularies.source_models() / "templates").glob("*.jinja")) + sorted(theirs)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def answer(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def calling(*places, text="", **more):
+    """A turn with a call for each place, and the calls' results."""
+    calls = [{"function": {"name": "get_weather", "arguments": {"place": each, "days": 2}}} for each in places]
+    return [answer(text, tool_calls=calls, **more), *({"role": "tool", "content": f"{len(each)} C"} for each in places)]
+
+
+KINDS = {
+    "plain": [user("Where?"), answer("Leeds.")],
+    "several turns": CHAT,
+    "thought": [
+        user("Where?"),
+        answer("Leeds.", reasoning="Look it up."),
+        user("Sure?"),
+        answer("Yes.", thinking="So."),
+    ],
+    "thought in the text": [user("Where?"), answer("<think>\nLook it up.\n</think>\n\nLeeds.")],
+    "call": [user("Cold?"), *calling("Oslo"), answer("Very.")],
+    "two calls": [user("Cold?"), *calling("Oslo", "Tromsø"), answer("Very.")],
+    "text beside a call": [user("Cold?"), *calling("Oslo", text="Let me see."), answer("Very.")],
+    "thought and call": [user("Cold?"), *calling("Oslo", thinking="Ask it."), answer("Very.", thinking="Say so.")],
+}
+THINKING = {"enable_thinking": True, "thinking": True}

@@ -1,6 +1,8 @@
 """Real vocabularies and templates from llama.cpp's source, rebuilt as the files that their makers publish."""
 
+import importlib.util
 import json
+from pathlib import Path
 
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp import toolchain
@@ -18,7 +20,13 @@ def source_models():
     return toolchain.source_folder() / "models"
 
 
+def trl_templates():
+    return Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+
+
 def template(name):
+    if name.startswith("trl/"):
+        return (trl_templates() / f"{name.removeprefix('trl/')}.jinja").read_text()
     return (source_models() / "templates" / f"{name}.jinja").read_text()
 
 

@@ -9,6 +9,7 @@ from kit import ggufs, programs, tiny
 from kit.templates import CHAT, TOOL_CHAT, TOOLS, markers, pinned_turns
 
 import tunecast
+from tunecast.data import spans
 from tunecast.data.spans import with_text_arguments
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp import vocabulary as fields
@@ -187,3 +188,22 @@ def test_gemma_4_keeps_its_system_prompt_though_ollama_ignores_the_template(gguf
     shown = Ollama()._post("/api/show", json={"model": "gemma"})
     assert shown["system"] == "Sort it.\nNow." and "RENDERER gemma4" in shown["modelfile"]
     assert "ignores the Modelfile's template" in written.warnings[0]
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "mistralai-Ministral-3-14B-Reasoning-2512"])
+def test_a_thinking_template_thinks_in_ollama_and_shows_earlier_thoughts_as_training_did(gguf, tmp_path, create, name):
+    turns = pinned_turns(name)
+    written = modelfile.compose(headers.read(with_template(gguf, turns.source, tmp_path / "a.gguf")), None, 100)
+    (tmp_path / "Modelfile").write_text(written.text("a.gguf"))
+    create("thinks", tmp_path / "Modelfile")
+    assert "thinking" in Ollama()._post("/api/show", json={"model": "thinks"})["capabilities"] and not written.warnings
+    thought = [each | {"reasoning_content": "Hm."} if each["role"] == "assistant" else each for each in TOOL_CHAT]
+    for messages in (thought[:4], [*thought, CHAT[3]]):
+        wanted = spans.render(turns, messages, TOOLS, prompt=True)
+        assert Ollama().prompt("thinks", messages, TOOLS) == wanted.removeprefix("<s>")
+
+
+def test_marks_that_ollama_would_show_in_an_answer_get_a_warning(gguf, tmp_path):
+    source = pinned_turns("openai-gpt-oss-120b").source
+    written = modelfile.compose(headers.read(with_template(gguf, source, tmp_path / "a.gguf")), None, 100)
+    assert any("will not think in Ollama as" in each and "<|channel|>final" in each for each in written.warnings)

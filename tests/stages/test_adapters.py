@@ -14,7 +14,7 @@ import tunecast
 from tunecast.model import config_files, inference, loading
 from tunecast.model.base import Base, Model
 from tunecast.model.hardware import Device
-from tunecast.stages.adapter import ImportAdapter
+from tunecast.stages.adapter import ImportAdapter, experts
 from tunecast.stages.merge import merging
 from tunecast.stages.resources import Gpu
 from tunecast.store.artifacts import Store
@@ -117,7 +117,8 @@ def imported(base, adapter, out):
     """The adapter as the store keeps it."""
     out.mkdir()
     (out / "layout.json").write_text(loading.layout_of(loading.skeleton(base, False)).text())
-    ImportAdapter(Content("", adapter), Content("", out / "layout.json")).run(out, out / "log")
+    swapped = experts.are_swapped(json.loads((adapter / "adapter_config.json").read_text()))
+    ImportAdapter(Content("", adapter), Content("", out / "layout.json"), swapped).run(out, out / "log")
     return out / "adapter"
 
 
@@ -314,3 +315,25 @@ def test_a_model_larger_than_memory_is_checked_within_its_time_budget(job, monke
         patch.setattr("tunecast.stages.resources.nvidia_gpus", lambda: [Gpu(2**34)])
         assert (longer := rows()) > result.files[0].rows
     assert rows() == longer
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt-oss"])
+@torch.no_grad()
+def test_an_experts_adapter_of_peft_0_18_gives_that_releases_model(tmp_path, family):
+    """Its arithmetic is written out here. The tiny experts are square, so that no shape would give the fault away."""
+    base = (
+        makers.write(tmp_path / "base", family) if family == "gpt-oss" else tiny.write_model(tmp_path / "base", family)
+    )
+    model, tensors = loading.load(Base(Content("", base), "16bit"), 512, Device()), {}
+    for name, stack in (each for each in model.named_parameters() if each[0].endswith("experts.down_proj")):
+        down, up = torch.randn(4 * 2, stack.shape[1]) * 0.2, torch.randn(stack.shape[2], 2 * 4) * 0.2
+        stack += torch.einsum("ore,eri->eio", up.view(-1, 2, 4), down.view(4, 2, -1))
+        module = f"base_model.model.{name.removesuffix('.down_proj')}"
+        tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+    settings = {"peft_type": "LORA", "peft_version": "0.18.1", "r": 2, "lora_alpha": 2, "target_modules": []}
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "adapter/adapter_config.json").write_text(
+        json.dumps(settings | {"target_parameters": ["mlp.experts.down_proj"]})
+    )
+    save_file(tensors, tmp_path / "adapter/adapter_model.safetensors")
+    assert_merge_and_reference_give(model(IDS).logits, base, tmp_path / "adapter", tmp_path)

@@ -161,3 +161,45 @@ def test_a_hub_id_exports_from_the_command_line_as_a_model_or_as_an_adapter(fini
     assert stock["ok"] and stock["files"][0]["kl"] < 0.001 and tuned["ok"], (stock["error"], tuned["error"])
     assert 'base_model_relation: "quantized"' in (tmp_path / "outputs" / "stock" / "README.md").read_text()
     assert ggufs.tensor_bytes(tmp_path / "outputs" / "lora" / "lora-F16.gguf") == ggufs.tensor_bytes(gguf)
+
+
+def renamed(tensors, old, new):
+    return {name.replace(old, new): value for name, value in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    "release, change, cause",
+    [
+        (
+            "SmolLM3",
+            lambda own: renamed(own, "q_proj.", "q_proj.base_layer."),
+            "LoRA layers unmerged.*merge_and_unload",
+        ),
+        ("Qwen3.5 MoE", lambda own: renamed(own, ".experts.", ".switch_mlp."), "MLX's own layout.*switch_mlp"),
+        (
+            "Qwen3.5",
+            lambda own: {n: v.mT.contiguous() if "conv1d" in n else v for n, v in own.items()},
+            "MLX's own.*conv1d",
+        ),
+        (
+            "SmolLM3",
+            lambda own: {n: v[:-1] if "up_proj" in n else v for n, v in own.items()},
+            r"up_proj.weight is \(127, 64\)",
+        ),
+    ],
+)
+def test_a_folder_in_another_layout_is_refused_before_the_merge_with_its_cause(
+    tmp_path, executed, release, change, cause
+):
+    [file] = makers.write(tmp_path / "theirs", release).glob("*.safetensors")
+    save_file(change(load_file(file)), file, {"format": "pt"})
+    with pytest.raises(tunecast.InputError, match=cause):
+        tunecast.export(str(tmp_path / "theirs"), ["verify.rehearse=false"])
+    assert "merge" not in executed
+
+
+def test_a_multimodal_folder_with_no_processor_says_that_it_takes_text_only(tmp_path):
+    result = tunecast.export(
+        str(makers.write(tmp_path / "theirs", "Gemma 3")), ["verify.rehearse=false"], until="projector"
+    )
+    assert any("no preprocessor_config.json, so no projector is made" in each for each in result.warnings)

@@ -37,8 +37,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.rank=32")
         return parser
 
-    init = command("init", "write a commented config that fits a data file", config=False)
-    init.add_argument("data", metavar="DATA")
+    init = command("init", "write a commented config that fits a data file, or from another tool's", config=False)
+    init.add_argument("data", metavar="DATA", help="rows, or a config of Axolotl, LLaMA-Factory or mlx-lm")
     init.add_argument("-o", "--output", type=Path, metavar="CONFIG", help="default: the data file's name, as .yaml")
     init.add_argument("--model", help="a hub id or a folder")
     preview = command("preview", "show rows as the model sees them, with the trained parts marked")

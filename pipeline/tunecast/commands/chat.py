@@ -11,7 +11,7 @@ from tunecast.commands.verify import own_llamacpp
 from tunecast.config.load import ConfigSource, load_config
 from tunecast.config.schema import Config
 from tunecast.data.columns import BadRow
-from tunecast.data.shapes import read_tools
+from tunecast.data.messages import read_tools
 from tunecast.errors import InputError
 from tunecast.llamacpp import header as headers
 from tunecast.llamacpp.projector import Projector

@@ -9,6 +9,7 @@ from tunecast.checks.any_file import own_turns
 from tunecast.commands.chat import Target
 from tunecast.config.schema import Config
 from tunecast.data.encode import Example
+from tunecast.data.thoughts import Thoughts, form_of
 from tunecast.errors import InputError
 from tunecast.evaluation.reference import Reference, ReferenceRow
 from tunecast.llamacpp import header as headers
@@ -22,6 +23,7 @@ from tunecast.stages.publish.card import ollama_name
 from tunecast.store import files
 from tunecast.store.artifacts import Store
 from tunecast.store.published import current, published, published_file, require_as_written
+from tunecast.tokenizer.chat import Turns
 
 ROWS = 20
 FRESH_TOKENS = 16
@@ -51,6 +53,9 @@ def create(config: Config, name: str | None, quant: str | None) -> tuple[Result,
     result, turns = Result(name=name, warnings=written.warnings), own_turns(header)
     examples = prompts.standard_examples(turns.source, turns.roles, lambda text: [])
     examples += [row.example for row in rows[:ROWS] if row.example.messages and not config.export.chat_template]
+    # The Modelfile's warning has said where it takes no tools.
+    can_call = ".ToolCalls" in written.template or header.get("general.architecture") in modelfile.OWN_RENDERER
+    examples = [each for each in examples if can_call or not each.tools]
     bos = turns.roles["bos_token"] if header.get(fields.ADD_BOS) else ""
     result.extend(_check_prompts(ollama, name, examples, bos), path.name)
     asked = [
@@ -60,11 +65,15 @@ def create(config: Config, name: str | None, quant: str | None) -> tuple[Result,
             [said.answers[each] for each in ("trained", file.quant) if each in said.answers],
         )
         for row, said in zip(rows, report.answers, strict=False)
-        if row.example.messages and "trained" in said.answers and not said.images
+        if row.example.messages
+        and "trained" in said.answers
+        and not said.images
+        and (can_call or not row.example.tools)
     ]
     if any(row.images for row in report.answers):
         result.skip("Ollama images", "Ollama places and resizes images in its own way, and is asked with text alone")
-    result.extend(_check_answers(ollama, name, asked[:ROWS] or _asked_afresh(config, file.quant, report)), path.name)
+    asked = asked[:ROWS] or _asked_afresh(config, file.quant, report)
+    result.extend(_check_answers(ollama, name, asked, turns), path.name)
     if result.failures:
         result.fail(f"{name} was created, but does not behave as trained in Ollama:\n{result.failure_text()}")
     return result, name
@@ -107,7 +116,7 @@ def _asked_afresh(config: Config, quant: str, report: Outcome) -> list[Asked]:
     return found
 
 
-def _check_answers(ollama: Ollama, name: str, known: Sequence[Asked]) -> Findings:
+def _check_answers(ollama: Ollama, name: str, known: Sequence[Asked], turns: Turns) -> Findings:
     findings, differing = Findings(), []
     for example, limit, answers in progress.track(known, "asking Ollama", len(known)):
         message = ollama.answer(name, example.messages, example.tools, limit)["message"]
@@ -119,9 +128,23 @@ def _check_answers(ollama: Ollama, name: str, known: Sequence[Asked]) -> Finding
                 for text in accepted
             )
         else:
-            same = message["content"].strip() in accepted
-        differing += [] if same else [f"{accepted[0][:80]!r} became {message['content'][:80] or calls!r}"]
+            same = (message.get("thinking", "").strip(), message["content"].strip()) in [
+                _thought_and_text(turns, example.prompt or turns.render(example.messages, prompt=True), text)
+                for text in accepted
+            ]
+        became = {key: value for key, value in message.items() if value and key != "role"}
+        differing += [] if same else [f"{accepted[0][:80]!r} became {became!r:.160}"]
     stated = f"{len(known) - len(differing)} of {len(known)} greedy answers equal the reference's or the checked file's"
     too_many = len(differing) > (1 - LEAST_AGREEMENT) * len(known) + 1e-9
     findings.add("Ollama answers", f"only {stated}: {differing[0]}" if too_many else None, stated)
     return findings
+
+
+def _thought_and_text(turns: Turns, prompt: str, written: str) -> tuple[str, str]:
+    """As llama-server tells them apart. An answer that was cut short may be all thought."""
+    form = form_of(turns)
+    if not form.known:
+        return "", written
+    if parts := form.split(prompt, written):
+        return parts[0], Thoughts.under(turns).answer(written)
+    return written.removeprefix(form.opening.strip()).strip(), ""

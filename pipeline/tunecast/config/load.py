@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from tunecast.config.foreign import ADVICE, OTHER_NAMES
+from tunecast.config.foreign import ADVICE, ALIKE, OTHER_NAMES, maker_of
 from tunecast.config.phases import Phase
 from tunecast.config.schema import Config
 from tunecast.config.sections import METRICS, Source, TrainSettings
@@ -43,7 +43,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
         label = str(source)
     else:
         file = Path(source).expanduser()
-        label, settings = str(source), _anchored(_read(file), file.absolute().parent)
+        label, settings = str(source), _anchored(read_yaml(file), file.absolute().parent)
         stem = file.stem
     mistakes = [mistake for override in overrides if (mistake := _apply(override, settings))]
     settings = _without_blanks(settings | {"name": settings.get("name") or stem})
@@ -58,7 +58,13 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     if unnamed:
         raise InputError(f"{label} has {len(mistakes) + unnamed:,} mistakes. Is it a config? The first: {mistakes[0]}")
     if len(mistakes) > 1:
-        raise InputError(f"{label} has {len(mistakes)} mistakes:\n" + "\n".join(f"  {line}" for line in mistakes))
+        theirs = (
+            f"\nIt looks like a config of {maker}'s, which `tunecast init {label}` turns into ours."
+            if (maker := maker_of(settings))
+            else ""
+        )
+        listed = "".join(f"\n  {line}" for line in mistakes)
+        raise InputError(f"{label} has {len(mistakes)} mistakes:{listed}{theirs}")
     if mistakes:
         raise InputError(f"{label}: {mistakes[0]}")
     return config
@@ -82,7 +88,7 @@ def model_named(source: str | os.PathLike[str]) -> dict[str, Any] | None:
     return None
 
 
-def _read(file: Path) -> dict[str, Any]:
+def read_yaml(file: Path) -> dict[str, Any]:
     try:
         if file.stat().st_size > MAX_CONFIG_BYTES:
             raise InputError(f"{file} is over 1 MB, the limit for a config. Is it the dataset?")
@@ -291,7 +297,9 @@ def _explain_phase(problem: Mapping[str, Any]) -> str:
     key, leaf = ".".join(map(str, problem["loc"][:3])), str(problem["loc"][-1])
     if problem["type"] == "extra_forbidden":
         ours = {"num_generations": ["generations"], "max_completion_length": ["max_tokens"], "reward_funcs": ["reward"]}
-        near = ours.get(leaf) or difflib.get_close_matches(leaf, Phase.model_fields, 1, LEAST_LIKENESS)
+        ours |= {theirs: [name.rpartition(".")[2]] for name, keys in ALIKE.items() for theirs in keys.split()}
+        near = [each for each in ours.get(leaf, ()) if each in Phase.model_fields]
+        near = near or difflib.get_close_matches(leaf, Phase.model_fields, 1, LEAST_LIKENESS)
         fixed = "It holds for the whole adapter, so it goes under train." if leaf in TrainSettings.model_fields else ""
         return (
             f"{key} is not a setting. {fixed or (f'Did you mean {near[0]}?' if near else 'docs/phases.md lists them.')}"

@@ -54,6 +54,7 @@ class Pattern:
         self._text = text
         self._braced = [found[1] for found in self._finder.finditer(text) if found[1]]
         self.fields = [name for name in self._braced if not _LIKE_JSON.search(name)] or self._braced
+        self.is_one_field = len(self.fields) == 1 and text.strip() == f"{{{self.fields[0]}}}"
 
     def missing(self, names: Iterable[str]) -> list[str]:
         known = set(map(plain, names))

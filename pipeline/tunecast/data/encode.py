@@ -51,6 +51,7 @@ class Encoded:
     stops: set[int]
     identity: Any
     """What the row asks. Equal prompts fall on the same side of the held-out split."""
+    turns: list[spans.Exchange] = field(default_factory=list)
 
 
 def encode(chat: Chat, row: Conversation | str, max_length: int) -> Encoded:
@@ -75,16 +76,20 @@ def identity(messages: list[Any]) -> list[Any]:
     return [each["content"] for each in messages if each["role"] != "system"]
 
 
+def ids_of(chat: Chat, turn: spans.Exchange) -> tuple[list[int], list[int]]:
+    """The prompt's and the answer's. At inference the prompt is encoded alone, so no token may straddle its end."""
+    prompt, whole = chat.encode(turn.prompt), chat.encode(turn.prompt + turn.answer)
+    return prompt, whole[len(prompt) :] if whole[: len(prompt)] == prompt else chat.encode_continuation(turn.answer)
+
+
 def _conversation(chat: Chat, row: Conversation, max_length: int) -> Encoded:
     samples = [Sample()]
-    stops = set()
-    for turn in spans.exchanges(chat.turns, row):
+    stops, turns = set(), list(spans.exchanges(chat.turns, row))
+    for turn in turns:
         text = turn.prompt + turn.answer
         if len(text) > max_length * LONGEST_TOKEN:
             raise BadRow(f"at {len(text):,} characters it is far too long for train.max_length {max_length}")
-        prompt, whole = chat.encode(turn.prompt), chat.encode(text)
-        # At inference the prompt is encoded alone, so no token may straddle its end.
-        answer = whole[len(prompt) :] if whole[: len(prompt)] == prompt else chat.encode_continuation(turn.answer)
+        prompt, answer = ids_of(chat, turn)
         if (length := len(prompt) + len(answer)) > max_length:
             raise BadRow(f"at {length:,} tokens it is too long for train.max_length {max_length}")
         if not prompt or answer[-1:] != [chat.definition.ids[turn.terminator]]:
@@ -96,9 +101,8 @@ def _conversation(chat: Chat, row: Conversation, max_length: int) -> Encoded:
         sample.trained += [False] * (len(prompt) - len(sample.ids)) + [True] * len(answer)
         sample.spans.append((len(turn.prompt), len(text)))
         sample.text, sample.ids = text, prompt + answer
-    before = [{key: value for key, value in each.items() if key != "untrained"} for each in row.messages[: turn.index]]
     example = {
-        "messages": before,
+        "messages": turn.before,
         "tools": row.tools,
         "prompt": turn.prompt,
         "prompt_ids": prompt,
@@ -106,7 +110,7 @@ def _conversation(chat: Chat, row: Conversation, max_length: int) -> Encoded:
         "answer_ids": answer,
         "calls": [call["function"] for call in row.messages[turn.index].get("tool_calls", ())],
     }
-    return Encoded(samples, example, stops, identity(before))
+    return Encoded(samples, example, stops, identity(row.messages[: turn.index]), turns)
 
 
 def _raw(chat: Chat, text: str, max_length: int) -> Encoded:

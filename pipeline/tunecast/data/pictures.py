@@ -4,13 +4,16 @@ import base64
 import binascii
 import itertools
 import re
+import unicodedata
+import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tunecast.data.columns import BadRow, Pattern, cell, plain
+from tunecast.data.messages import parsed
 from tunecast.data.readers import files
-from tunecast.data.shapes import CHAT_COLUMNS, Conversation, Shapes, as_object, parsed
+from tunecast.data.shapes import CHAT_COLUMNS, Conversation, Shapes, as_object
 from tunecast.errors import InputError
 from tunecast.sources.tables import DataFile
 from tunecast.store.hashing import digest
@@ -26,11 +29,11 @@ def listed(row: Any) -> list[Any]:
     """The images in a row's own `images` or `image` column."""
     named = row.items() if isinstance(row, dict) else ()
     found: Any = next((value for name, value in named if value and plain(name) in LISTS), [])
-    found = parsed(found, "images") if isinstance(found, str) and found.lstrip().startswith('["') else found
+    found = parsed(found, "images") if isinstance(found, str) and found.lstrip().startswith(('["', "['")) else found
     return found if isinstance(found, list) else [found]
 
 
-def _taken_out(row: Any, shapes: Shapes) -> tuple[Any, list[Any]]:
+def taken_out(row: Any, shapes: Shapes) -> tuple[Any, list[Any]]:
     """The row with `PLACE` for each image part, and its images in order."""
     if not isinstance(row := as_object(row), dict):
         return row, []
@@ -52,7 +55,8 @@ def _taken_out(row: Any, shapes: Shapes) -> tuple[Any, list[Any]]:
         return {**each, "content": list(map(part, each["content"]))} if parts else each
 
     chats = {name: turns for name, turns in row.items() if plain(name) in (*CHAT_COLUMNS, "prompt")}
-    row = row | {name: list(map(turn, turns)) for name, turns in chats.items() if isinstance(turns, list)}
+    row = {name: value for name, value in row.items() if shapes.patterns or plain(name) not in LISTS}
+    row |= {name: list(map(turn, turns)) for name, turns in chats.items() if isinstance(turns, list)}
     return row, found + spare
 
 
@@ -74,13 +78,21 @@ def content_of(image: Any, folder: Path) -> bytes:
     try:
         if image.startswith("data:"):
             return base64.b64decode(image.partition(",")[2])
-        path = folder / Path(image.strip().removeprefix("file://")).expanduser()
-        path = path if path.exists() else folder / image.strip().replace("\\", "/")
+        path = _found(image.strip(), folder)
         if not path.is_file() or path.stat().st_size > MOST_BYTES:
             raise BadRow(f"its image {image[:200]} is " + ("over 100 MB" if path.is_file() else "not there"))
         return path.read_bytes()
     except (OSError, ValueError, RuntimeError, binascii.Error) as error:
         raise BadRow(f"its image {image[:80]} cannot be read: {error}") from error
+
+
+def _found(name: str, folder: Path) -> Path:
+    """Also as an address, with Windows' slashes, and with accents composed or not, as macOS changes them."""
+    names = [name.removeprefix("file://"), name.replace("\\", "/")]
+    names += [urllib.parse.unquote(urllib.parse.urlsplit(name).path)] if name.startswith("file:") else []
+    names += [unicodedata.normalize(form, each) for each in names for form in ("NFC", "NFD")]
+    paths = [folder / Path(each).expanduser() for each in dict.fromkeys(names)]
+    return next(filter(Path.exists, paths), paths[0])
 
 
 def reader(shapes: Shapes, image_store: ImageStore, folder: Path) -> Callable[[Any], Conversation | str]:
@@ -96,7 +108,7 @@ def reader(shapes: Shapes, image_store: ImageStore, folder: Path) -> Callable[[A
             ) from error
 
     def read(cells: Any) -> Conversation | str:
-        row, images = _taken_out(cells, shapes)
+        row, images = taken_out(cells, shapes)
         shaped = shapes.read(row)
         if not images:
             return shaped
@@ -119,7 +131,7 @@ def survey(sources: Sequence[DataFile], shapes: Shapes, most: int | None = None)
     def names(source: DataFile) -> Iterator[str | None]:
         for _, row in itertools.islice(files.read(source, shapes.fits), most):
             try:
-                for image in _taken_out(row, shapes)[1]:
+                for image in taken_out(row, shapes)[1]:
                     yield name_of(content_of(image, source.file.path.parent))
             except BadRow:
                 yield None

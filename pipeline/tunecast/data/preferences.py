@@ -1,16 +1,17 @@
 """Preference rows: a chosen answer beside a rejected one, or one answer marked good or bad."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from tunecast.data import pairs
 from tunecast.data.columns import BadRow, Pattern, as_text, cell, plain
-from tunecast.data.shapes import CHAT_COLUMNS, MARKS, PAIRS, SIDES, Columns, Conversation, Shapes, as_object, parsed
+from tunecast.data.fields import BAD, GOOD, MARKS
+from tunecast.data.messages import chat_in, dialogue_in, listed, role_of, turn
+from tunecast.data.pairs import SIDES
+from tunecast.data.shapes import CHAT_COLUMNS, PAIRS, Columns, Conversation, Shapes, mapped
 from tunecast.errors import InputError
 
-GOOD = {"true", "1", "1.0", "yes", "good", "desirable", "positive"}
-BAD = {"false", "0", "0.0", "-1", "no", "bad", "undesirable", "negative"}
 _QUESTIONS = dict(reversed(PAIRS))
 """Each column of questions, with one that may hold its answer."""
 
@@ -44,15 +45,12 @@ class Preferences(Shapes):
             name: Pattern(f"The phase's {settings.get(name, name)}", text) for name, text in given.items() if text
         }
 
-    def _refuse_preferences(self, row: dict[str, Any]) -> None:
-        pass
-
     def fits(self, names: Iterable[str]) -> bool:
         known = set(map(plain, names))
         if any(pattern.missing(known) for pattern in self.mapping.values()):
             return False
         known |= set(self.mapping)
-        return known >= set(SIDES) or (self.marked and bool(known & set(MARKS)) and super().fits(known))
+        return bool(pairs.form_of(known)) or (self.marked and bool(known & set(MARKS)) and super().fits(known))
 
     def misfit(self, names: Iterable[str], file: str) -> InputError:
         names = [" ".join(name.split()) for name in names]
@@ -69,23 +67,23 @@ class Preferences(Shapes):
         )
 
     def read(self, row: Any) -> Preference:
-        if not isinstance(row := as_object(row), dict):
-            raise BadRow("it is not an object with named fields")
-        if all(isinstance(value, str) and plain(value) == plain(name) for name, value in row.items()):
-            raise BadRow("it repeats the header" if row else "it is empty")
+        row = self._fields(row)
+        used = {plain(name) for pattern in self.mapping.values() for name in pattern.fields} - set(self.mapping)
         replaced = {*self.mapping, *((*_QUESTIONS, *CHAT_COLUMNS) if "prompt" in self.mapping else ())}
-        mapped = {name: pattern.fill(row) for name, pattern in self.mapping.items()}
-        row = {name: value for name, value in row.items() if plain(name) not in replaced} | mapped
-        if self.marked and not set(map(plain, row)) >= set(SIDES):
-            shaped = self._conversation(row)
+        filled = {name: mapped(pattern, row) for name, pattern in self.mapping.items()}
+        row = {name: value for name, value in row.items() if plain(name) not in replaced} | filled
+        if self.marked and not pairs.form_of(row):
+            shaped = self._conversation(row, {*used, *MARKS})
             return Preference(shaped.messages, shaped.tools, good=_is_good(row))
-        chosen, rejected = (self._conversation(_answered(row, side)) for side in SIDES)
+        row = pairs.as_sides(row)
+        chosen, rejected = (self._conversation(_answered(row, side), {*used, *SIDES}) for side in SIDES)
         if chosen.messages[:-1] != rejected.messages[:-1]:
             raise BadRow("chosen and rejected differ before their last answer")
         return Preference(chosen.messages, chosen.tools, rejected)
 
-    def _conversation(self, row: dict[str, Any]) -> Conversation:
-        shaped = super().read(row)
+    def _conversation(self, row: dict[str, Any], read: set[str]) -> Conversation:
+        shaped = self._read_shape(row)
+        self._forget(read, bool(self.mapping))
         if isinstance(shaped, str) or shaped.messages[-1]["role"] != "assistant":
             raise BadRow("it does not end in an answer")
         earlier = [each | {"untrained": True} if each["role"] == "assistant" else each for each in shaped.messages[:-1]]
@@ -94,9 +92,9 @@ class Preferences(Shapes):
 
 def _is_good(row: dict[str, Any]) -> bool:
     mark = next((as_text(cell(row, name)).strip() for name in MARKS if cell(row, name) is not None), "")
-    if mark.lower() not in GOOD | BAD:
+    if (word := mark if mark == "-1" else plain(mark)) not in GOOD | BAD:
         raise BadRow(f"its label is {mark[:40]!r}, and should be true or false")
-    return mark.lower() in GOOD
+    return word in GOOD
 
 
 def _answered(row: dict[str, Any], side: str) -> dict[str, Any]:
@@ -104,27 +102,19 @@ def _answered(row: dict[str, Any], side: str) -> dict[str, Any]:
     answer = cell(row, side)
     if not as_text(answer).strip() or answer == []:
         raise BadRow(f"{side} is empty")
-    if isinstance(answer, str) and re.match(
-        r'\[?\s*\{\s*"(role|from|content)"\s*:.*"(role|content|value)"', answer, re.S
-    ):
-        answer = parsed(answer, side)
-    turns = answer if isinstance(answer, list) else [answer]
-    if not all(isinstance(each, dict) and ("role" in each or "from" in each) for each in turns):
-        turns = [{"role": "assistant", "content": as_text(answer)}]
+    turns = chat_in(answer, side) or dialogue_in(answer) or [turn("assistant", as_text(answer))]
     given = {plain(name) for name, value in row.items() if value not in (None, "")}
     rest = {
         name: value for name, value in row.items() if plain(name) not in (*CHAT_COLUMNS, *(each for _, each in PAIRS))
     }
-    if any(each.get("role", each.get("from")) in ("user", "human") for each in turns):
-        return rest | {"messages": turns}
+    if "user" in map(role_of, turns):
+        # Such rows repeat their prompt in a column.
+        return {name: value for name, value in rest.items() if plain(name) not in _QUESTIONS} | {"messages": turns}
     if column := next((name for name in CHAT_COLUMNS if name in given), None):
-        if not isinstance(history := parsed(cell(row, column), column), list):
-            raise BadRow(f"{column} is not a list")
-        return rest | {"messages": history + turns}
-    if not (question := next((name for name, _ in PAIRS if name in given), None)):
+        return rest | {"messages": listed(cell(row, column), column) + turns}
+    if not (question := next((name for name in (*(each for each, _ in PAIRS), "query") if name in given), None)):
         raise BadRow("it has no prompt")
-    if isinstance(asked := cell(row, question), str) and re.match(r'\[\s*\{\s*"(role|content)"', asked):
-        rest = {name: value for name, value in rest.items() if plain(name) != question} | {
-            question: parsed(asked, question)
-        }
-    return rest | {_QUESTIONS[question]: [{"role": "assistant", **each} for each in turns]}
+    asked = dialogue_in(cell(row, question)) or cell(row, question)
+    rest = {name: value for name, value in rest.items() if plain(name) != question}
+    question = question if question in _QUESTIONS else "prompt"
+    return rest | {question: asked, _QUESTIONS[question]: turns}

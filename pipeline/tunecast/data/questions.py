@@ -4,12 +4,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from tunecast.data.columns import BadRow, Pattern, as_text, cell, plain
-from tunecast.data.shapes import CHAT_COLUMNS, PAIRS, Columns, Conversation, Shapes, as_object, left_open
+from tunecast.data.messages import chat_in, listed, role_of, turn
+from tunecast.data.shapes import CHAT_COLUMNS, PAIRS, Columns, Conversation, Shapes, mapped
 from tunecast.errors import InputError
 
 UNANSWERED = "TunecastUnanswered"
 """Stands where a row has no answer, so that its prompt is built as in training."""
 ASKING = (*dict.fromkeys(question for question, _ in PAIRS), "text", "query", "message")
+EXPECTED = (
+    "expected", "expected answer", "expected output", "answer", "response", "completion", "output", "reference",
+    "reference answer", "ground truth", "gold", "target", "solution",
+)  # fmt: skip
 
 
 class Questions(Shapes):
@@ -36,31 +41,46 @@ class Questions(Shapes):
         )
 
     def read(self, row: Any) -> Conversation | str:
-        if not isinstance(row := {"text": row} if isinstance(row, str) else as_object(row), dict):
-            raise BadRow("it is not an object with named fields")
-        if all(isinstance(value, str) and plain(value) == plain(name) for name, value in row.items()):
-            raise BadRow("it repeats the header" if row else "it is empty")
+        row = self._fields({"text": row} if isinstance(row, str) else row)
         given = {plain(name) for name, value in row.items() if as_text(value).strip()}
+        expected = next((name for name in EXPECTED if name in given), "")
+        answer, read = cell(row, expected) if expected else UNANSWERED, [expected]
         if self._prompt and self._mapped(row):
-            answered = self._response and set(map(plain, self._response.fields)) & given
-            answer = self._response.fill(row) if self._response and answered else UNANSWERED
-            return super().read({"prompt": self._prompt.fill(row), "completion": answer})
+            read += self._prompt.fields
+            if self._response and not self._response.missing(row):
+                answered = set(map(plain, self._response.fields)) & given
+                answer, read = mapped(self._response, row) if answered else UNANSWERED, read[1:] + self._response.fields
+            elif expected in map(plain, self._prompt.fields):
+                answer = UNANSWERED
+            self._leave(row, read, True)
+            return self._asking(mapped(self._prompt, row), answer)
         if column := next((name for name in CHAT_COLUMNS if name in given), None):
-            return super().read(_with(row, column, left_open(cell(row, column), column, UNANSWERED)))
-        if any(given >= set(pair) for pair in PAIRS):
-            return super().read(row)
-        if not (column := next((name for name in ASKING if name in given), None)):
+            turns = listed(cell(row, column), column)
+            is_open = not (turns and isinstance(turns[-1], dict) and role_of(turns[-1]) == "assistant")
+            row, read = _with(row, column, turns + [turn("assistant", as_text(answer))] * is_open), read * is_open
+        elif any(given >= set(pair) for pair in PAIRS):
+            read = []
+        elif not (column := next((name for name in ASKING if name in given), None)):
             raise BadRow("it has no prompt")
-        if column in ("text", "query", "message"):
+        elif column in ("text", "query", "message"):
             # A line of plain text is a cell of the one column that the config's prompt uses.
             lone = self._prompt.fields[0] if self._prompt and len(set(self._prompt.fields)) == 1 else None
+            self._leave(row, [column, expected], True)
             asked = self._prompt.fill({lone: cell(row, column)}) if self._prompt and lone else cell(row, column)
-            return super().read({"prompt": asked, "completion": UNANSWERED})
-        answer = next(answer for question, answer in PAIRS if question == column)
-        return super().read(_with(row, answer, UNANSWERED))
+            return self._asking(asked, answer)
+        elif (chat := chat_in(cell(row, column), column)) and role_of(chat[-1]) == "assistant" and not expected:
+            return self._asking(chat, answer)
+        else:
+            row = _with(row, next(name for question, name in PAIRS if question == column), answer)
+        shaped = self._read_shape(row)
+        self._forget(set(read), True)
+        return shaped
 
-    def _refuse_preferences(self, row: dict[str, Any]) -> None:
-        pass
+    def _asking(self, asked: Any, answer: Any) -> Conversation | str:
+        """A chat that ends in an answer brings its own."""
+        if isinstance(asked, list) and chat_in(asked) and role_of(asked[-1]) == "assistant" and answer == UNANSWERED:
+            asked, answer = asked[:-1], asked[-1:]
+        return self._read_shape({"prompt": asked, "completion": answer})
 
     def _mapped(self, names: Iterable[str]) -> bool:
         return bool(self._prompt and not self._prompt.missing(names))

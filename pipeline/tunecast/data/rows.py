@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunecast import progress
-from tunecast.data import pictures
-from tunecast.data.columns import BadRow
+from tunecast.data import fields, pictures
+from tunecast.data.columns import BadRow, plain
 from tunecast.data.encode import Encoded, encode, unencoded
 from tunecast.data.readers import files, lines
 from tunecast.data.shapes import Columns, Conversation, Shapes
@@ -19,12 +19,14 @@ from tunecast.outcome import DroppedRow
 from tunecast.sources.tables import DataFile
 from tunecast.store.hashing import digest
 from tunecast.tokenizer.chat import Chat
-from tunecast.vision.image_processor import has_images
+from tunecast.vision.image_processor import ImageChat, has_images
 from tunecast.vision.image_store import ImageStore
 
 MOST_LISTED = 1000
 ROWS_TO_RECOGNISE = 20
-UNSEEN = "have an image that is left out. It needs a model that sees and, in a mapped table, data.image"
+FIELDS_NAMED = 12
+UNSEEN = "Images need a model that sees and, in a mapped table, data.image. Sound and video cannot be trained on"
+ENLARGED = "have an image that is enlarged for the model, which costs time and adds nothing. Set data.image_size"
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Walk:
         self.dropped_count = 0
         self._remarks: collections.Counter[str] = collections.Counter()
         self._first: dict[str, str] = {}
+        self._unused: collections.Counter[str] = collections.Counter()
         special = [token["content"] for token in chat.added.values() if token["special"]]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
@@ -87,8 +90,6 @@ class Walk:
             for line, cells in recognised(source, self.shapes):
                 try:
                     shaped = read(cells)
-                    if not self.image_store and pictures.listed(cells):
-                        self._remark(UNSEEN, f"{source.label} line {line}")
                     encoded = self._encode(shaped) if kept < most else unencoded(shaped)
                 except BadRow as error:
                     reason = f"{source.label} line {line}: {error}"
@@ -123,6 +124,13 @@ class Walk:
 
     def warnings(self) -> list[str]:
         found = [f"{count:,} row(s) {what}; the first is {self._first[what]}." for what, count in self._remarks.items()]
+        unused = [f"{name[:40]} ({self._first[name]}; {count:,} row(s))" for name, count in self._unused.items()]
+        if unused:
+            media = f" {UNSEEN}." if any(fields.MEDIA.search(plain(name)) for name in self._unused) else ""
+            more = f", and {len(unused) - FIELDS_NAMED:,} more" if len(unused) > FIELDS_NAMED else ""
+            found.insert(
+                0, f"These fields are not read, and so left out: {', '.join(unused[:FIELDS_NAMED])}{more}.{media}"
+            )
         if self.dropped:
             named = "".join(f"\n  {each.reason}" for each in self.dropped[:5])
             more = "\n  `tunecast preview` lists more." if self.dropped_count > 5 else ""
@@ -137,6 +145,9 @@ class Walk:
             self.dropped.append(row)
 
     def _inspect(self, shaped: Conversation | str, encoded: Encoded, where: str) -> None:
+        for name in sorted(self.shapes.unused):
+            self._unused[name] += 1
+            self._first.setdefault(name, where)
         texts = [shaped] if isinstance(shaped, str) else [message["content"] for message in shaped.messages]
         if found := self._special.search("\n".join(texts)):
             self._remark(f"hold the text {found[0]}, which the model sees as that special token", where)
@@ -146,6 +157,7 @@ class Walk:
             return
         if shaped.messages[-1]["role"] != "assistant":
             self._remark("go on after their last answer, and those turns are not trained", where)
-        said = [each["content"].strip() for each in shaped.messages if "tool_calls" in each]
-        if encoded.samples and not all(any(text in sample.text for sample in encoded.samples) for text in said):
-            self._remark("have text beside a tool call, which the chat template leaves out", where)
+        for remark in sorted({remark for turn in encoded.turns for remark in turn.remarks}):
+            self._remark(remark, where)
+        if isinstance(self.chat, ImageChat) and self.chat.enlarges("".join(texts)):
+            self._remark(ENLARGED, where)

@@ -1,14 +1,13 @@
 """Recognises a row's shape, and turns every shape into one form: messages with tools, or raw text."""
 
-import json
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tunecast.config.sections import DataSettings
+from tunecast.data import fields, pairs
 from tunecast.data.columns import BadRow, Pattern, as_text, cell, plain
-from tunecast.data.readers.json_rows import too_nested
+from tunecast.data.messages import REASONING, chat_in, link_calls, listed, read_message, read_tools, role_of, turn
 from tunecast.errors import InputError
 from tunecast.tokenizer.template import Message
 
@@ -18,15 +17,7 @@ PAIRS = (
     ("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"),
     ("question", "answer"), ("question", "response"), ("input", "output"), ("prompt", "answer"),
 )  # fmt: skip
-SIDES, MARKS = ("chosen", "rejected"), ("label", "kto tag")
 BESIDE_TEXT = {"text", "id", "meta", "metadata", "source", "url", "title", "timestamp", "date", ""}
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", "function call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function response", "ipython"), "tool"),
-}
-REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
@@ -53,6 +44,8 @@ class Columns:
 class Shapes:
     def __init__(self, settings: Columns) -> None:
         self.system = settings.system
+        self.unused: set[str] = set()
+        """The fields of the last row that were not read, and may matter."""
         given = {"prompt": settings.prompt, "response": settings.response, "text": settings.text}
         self.patterns = {name: Pattern(f"data.{name}", text) for name, text in given.items() if text}
         self.image = Pattern("data.image", settings.image) if settings.image else None
@@ -79,7 +72,7 @@ class Shapes:
         for pattern in (*self.patterns.values(), *filter(None, [self.image])):
             if missing := pattern.missing(names):
                 return InputError(f"{pattern.setting} uses {{{missing[0]}}}, but {file} has no such column.\n{columns}")
-        if set(map(plain, names)) >= set(SIDES):
+        if pairs.form_of(names):
             return InputError(f"{file}: {_for_a_phase('it holds chosen and rejected answers', 'dpo')}")
         first, last = (names or ["question"])[0][:40], (names or ["answer"])[-1][:40]
         return InputError(
@@ -89,49 +82,81 @@ class Shapes:
         )
 
     def read(self, row: Any) -> Conversation | str:
+        row = self._fields(row)
+        if not self.patterns:
+            self._refuse_preferences(row)
+            return self._read_shape(row)
+        self._leave(row, (name for each in (*self.patterns.values(), self.image) if each for name in each.fields), True)
+        if "text" in self.patterns:
+            return self.patterns["text"].fill(row)
+        asked, answered = (mapped(self.patterns[name], row) for name in ("prompt", "response"))
+        # A whole conversation that is given an answer of its own is being judged or summed up.
+        if isinstance(asked, list) and role_of(asked[-1]) == "assistant":
+            asked = self.patterns["prompt"].fill(row)
+        if isinstance(answered, list) and len(answered) > 1 and not isinstance(asked, list):
+            answered = self.patterns["response"].fill(row)
+        return self._finish(_pair({"prompt": asked, "response": answered}, "prompt", "response", False), None, None)
+
+    def _fields(self, row: Any) -> dict[str, Any]:
+        self.unused = set()
         if not isinstance(row := as_object(row), dict):
             raise BadRow("it is not an object with named fields")
         if all(isinstance(value, str) and plain(value) == plain(name) for name, value in row.items()):
             raise BadRow("it repeats the header" if row else "it is empty")
-        if "text" in self.patterns:
-            return self.patterns["text"].fill(row)
-        if self.patterns:
-            asked, answered = self.patterns["prompt"].fill(row), self.patterns["response"].fill(row)
-            return self._finish([_turn("user", asked), _turn("assistant", answered)], None, None)
-        self._refuse_preferences(row)
+        return row
+
+    def _leave(self, row: dict[str, Any], read: Iterable[str], is_mapped: bool = False) -> None:
+        known = set(map(plain, read))
+        left = (name for name, value in row.items() if plain(name) not in known and value not in (None, "", [], {}))
+        self.unused.update(name.strip() for name in left if fields.matters(name, is_mapped))
+
+    def _forget(self, read: set[str], is_mapped: bool) -> None:
+        """For a row that was rewritten into a known shape, from the fields `read`."""
+        self.unused = {name for name in self.unused if plain(name) not in read and fields.matters(name, is_mapped)}
+
+    def _read_shape(self, row: dict[str, Any]) -> Conversation | str:
         given = {plain(name) for name, value in row.items() if value not in (None, "")}
         named = set(map(plain, row))
         if column := next((name for name in CHAT_COLUMNS if name in given), None):
-            turns = _structure(cell(row, column), column)
+            turns, read = listed(cell(row, column), column), [column]
         elif pair := next((pair for names in (given, named) for pair in PAIRS if names >= set(pair)), None):
-            turns = _pair(row, *pair)
+            turns, read = _pair(row, *pair), [*pair, "history"]
+            read += REASONING if "thinking" in turns[-1] else []
+            read += [] if chat_in(cell(row, pair[0])) else [_beside_question(row, pair[0])]
         elif as_text(cell(row, "text")).strip() and given <= BESIDE_TEXT:
             return as_text(cell(row, "text"))
         else:
             raise BadRow(f"it has no messages, prompt and answer, or text; its fields are {', '.join(row)[:200]}")
-        system = cell(row, "system") or cell(row, "system prompt")
-        return self._finish(turns, system, cell(row, "tools") or cell(row, "functions"))
+        system = next((name for name in ("system", "system prompt") if cell(row, name)), "system")
+        tools = "tools" if cell(row, "tools") else "functions"
+        shaped = self._finish(turns, cell(row, system), cell(row, tools))
+        is_read = shaped.messages[0]["content"].strip() == as_text(cell(row, system)).strip()
+        self._leave(row, [*read, tools, *[system] * is_read])
+        return shaped
 
     def _refuse_preferences(self, row: dict[str, Any]) -> None:
-        if all(cell(row, side) for side in SIDES):
+        if (form := pairs.form_of(row)) and all(cell(row, side) for side in form[:2]):
             raise InputError(_for_a_phase("it holds chosen and rejected answers", "dpo"))
-        marks = {as_text(cell(row, name)).strip().lower() for name in MARKS}
-        if "false" in marks or ("0" in marks and cell(row, "completion")):
-            raise InputError(_for_a_phase("it holds answers that are marked as bad", "kto"))
+        marks = {plain(as_text(cell(row, name))) for name in fields.MARKS}
+        if marks & fields.SURELY_BAD or ("0" in marks and cell(row, "completion")):
+            otherwise = "If that is no judgement of them, map the columns with data.prompt and data.response."
+            raise InputError(f"{_for_a_phase('it holds answers that are marked as bad', 'kto')}\n{otherwise}")
 
     def _finish(self, turns: list[Any], system: Any, tools: Any) -> Conversation:
         if len(turns) > MAX_TURNS:
             raise BadRow(f"it has {len(turns):,} turns, and the limit is {MAX_TURNS}")
-        messages = [_message(turn) for turn in turns]
+        in_turns = set[str]()
+        messages = [read_message(each, in_turns) for each in turns]
+        self.unused.update(name for name in in_turns if fields.matters(name, False))
         if not any(message["role"] == "assistant" and "untrained" not in message for message in messages):
             raise BadRow("it has no assistant turn to train on")
         if messages[0]["role"] == "system" and not messages[0]["content"].strip():
             del messages[0]
         if messages[0]["role"] != "system" and (opening := as_text(system) or self.system):
-            messages.insert(0, _turn("system", opening))
+            messages.insert(0, turn("system", opening))
         if messages[0]["role"] == "assistant":
             raise BadRow("it starts with an answer, so there is no prompt")
-        _link_calls(messages)
+        link_calls(messages)
         return Conversation(messages, read_tools(tools) if tools else [])
 
 
@@ -142,148 +167,38 @@ def _for_a_phase(found: str, method: str) -> str:
     )
 
 
-def read_tools(tools: Any) -> list[Message]:
-    return [_tool(tool) for tool in _structure(tools, "tools")]
-
-
-def left_open(value: Any, column: str, answer: str) -> list[Any]:
-    """A row's turns, with `answer` after them unless they end in one."""
-    turns = _structure(value, column)
-    return turns + ([_turn("assistant", answer)] if not turns or _message(turns[-1])["role"] != "assistant" else [])
+def mapped(pattern: Pattern, row: Mapping[str, Any]) -> str | list[Any]:
+    """The pattern's text or, where it is one field and that cell holds a chat, the chat's turns."""
+    text = pattern.fill(row)
+    return (pattern.is_one_field and chat_in(cell(row, pattern.fields[0]), pattern.fields[0])) or text
 
 
 def as_object(row: Any) -> Any:
     """A row may be a bare list of messages."""
-    return {"messages": row} if _are_turns(row) else row
+    return {"messages": row} if isinstance(row, list) and chat_in(row) else row
 
 
-def _turn(role: str, content: Any) -> Message:
-    return {"role": role, "content": content}
+def _beside_question(row: Mapping[str, Any], question: str) -> str:
+    """The column whose text follows the question's."""
+    return next((name for name in ("input", "context") if question != "input" and cell(row, name)), "")
 
 
-def parsed(value: Any, what: str) -> Any:
-    """Tables, and some JSON files, hold structured values as JSON text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        if too_nested(found := json.loads(value)):
-            raise RecursionError
-    except ValueError as error:
-        raise BadRow(f"{what} is not valid JSON: {error}") from error
-    except RecursionError as error:
-        raise BadRow(f"{what} is nested too deeply") from error
-    return found
-
-
-def _structure(value: Any, what: str) -> list[Any]:
-    if not isinstance(value := parsed(value, what), list):
-        raise BadRow(f"{what} is not a list")
-    return value
-
-
-def _pair(row: Mapping[str, Any], question: str, answer: str) -> list[Any]:
+def _pair(row: Mapping[str, Any], question: str, answer: str, parses: bool = True) -> list[Any]:
     asked, answered = cell(row, question), cell(row, answer)
-    if all(isinstance(each, str) and re.match(r'\[\s*\{\s*"(role|content)"', each) for each in (asked, answered)):
-        asked, answered = parsed(asked, question), parsed(answered, answer)
+    chat = chat_in(asked, question) if parses or isinstance(asked, list) else None
+    # An answer in JSON is the model's to write, unless its prompt is a chat too.
+    replies = chat_in(answered, answer) if (chat and parses) or isinstance(answered, list) else None
     turns = []
-    for earlier in _structure(cell(row, "history") or [], "history"):
+    for earlier in listed(cell(row, "history") or [], "history"):
         if not (isinstance(earlier, list) and len(earlier) == 2):
             raise BadRow("history is not a list of [question, answer] pairs")
-        turns += [_turn("user", earlier[0]), _turn("assistant", earlier[1])]
-    if _are_turns(asked):
+        turns += [turn("user", earlier[0]), turn("assistant", earlier[1])]
+    if chat:
         # In this shape only the completion is the model's to learn.
-        turns += [{**turn, "weight": 0} for turn in asked]
+        turns += [{**each, "weight": 0} for each in chat]
     else:
-        extra = as_text(cell(row, "input") or cell(row, "context")) if question != "input" else ""
+        extra = as_text(cell(row, beside)) if (beside := _beside_question(row, question)) else ""
         if not (text := "\n".join(part for part in (as_text(asked), extra) if part.strip())):
             raise BadRow(f"{question} is empty")
-        turns.append(_turn("user", text))
-    reasoning = {name: cell(row, name) for name in REASONING}
-    return turns + (answered if _are_turns(answered) else [_turn("assistant", as_text(answered)) | reasoning])
-
-
-def _are_turns(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(each, dict) and "role" in each for each in value)
-
-
-def _message(turn: Any) -> Message:
-    if not isinstance(turn, dict):
-        raise BadRow("a turn is not an object with a role and content")
-    turn = {key.strip().lower(): value for key, value in turn.items() if value is not None}
-    speaker = plain(as_text(turn.get("role", turn.get("from"))))
-    if speaker not in ROLES:
-        raise BadRow(f"a turn has the role {speaker[:40]!r}, which is not system, user, assistant or tool")
-    message = _turn(ROLES[speaker], _content(turn.get("content", turn.get("value"))))
-    calls = turn.get("tool_calls") or turn.get("function_call")
-    # ShareGPT's `function` is the call, while OpenAI's older `function` role is the result.
-    if speaker == "function call" or (speaker == "function" and "from" in turn):
-        calls, message = message["content"], _turn("assistant", "")
-    if message["role"] == "tool":
-        return message | {key: as_text(turn[key]) for key in ("name", "tool_call_id") if key in turn}
-    if message["role"] == "user" and not message["content"].strip():
-        raise BadRow("a user turn is empty")
-    if message["role"] != "assistant":
-        return message
-    if calls:
-        calls = parsed(calls, "a tool call")
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    elif not message["content"].strip():
-        raise BadRow("an answer is empty")
-    if reasoning := next((as_text(turn[key]) for key in REASONING if turn.get(key)), None):
-        message["reasoning_content"] = message["thinking"] = reasoning
-    return message | ({"untrained": True} if turn.get("weight") == 0 else {})
-
-
-def _content(content: Any) -> str:
-    if not (isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)):
-        return as_text(content)
-    if other := [part["type"] for part in content if not isinstance(part.get("text"), str)]:
-        raise BadRow(f"it has a content part of type {other[0]}, which this model cannot take")
-    return "".join(part["text"] for part in content)
-
-
-def _function(value: Any, what: str) -> dict[str, Any]:
-    function = (value.get("function") or value) if isinstance(value, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise BadRow(f"{what} has no function name")
-    return function
-
-
-def _call(call: Any) -> Message:
-    function = _function(call, "a tool call")
-    arguments = parsed(function.get("arguments") or function.get("parameters") or {}, "a tool call's arguments")
-    if not isinstance(arguments, dict):
-        raise BadRow("a tool call's arguments are not an object")
-    return {
-        "id": call.get("id"),
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
-
-
-def _tool(tool: Any) -> Message:
-    """With the keys, and in the order, that llama-server gives to a template."""
-    function = _function(parsed(tool, "a tool"), "a tool")
-    parameters = parsed(function.get("parameters") or {}, "a tool's parameters")
-    described = {
-        "name": function["name"],
-        "description": function.get("description") or "",
-        "parameters": parameters,
-    }
-    return {"type": "function", "function": described}
-
-
-def _link_calls(messages: list[Message]) -> None:
-    """Number the calls, and tie each result to its call. Mistral's templates insist on ids of nine characters."""
-    waiting: list[tuple[Any, Message]] = []
-    count = 0
-    for message in messages:
-        for call in message.get("tool_calls", ()):
-            count += 1
-            waiting.append((call["id"], call))
-            if not (isinstance(call["id"], str) and len(call["id"]) == 9 and call["id"].isalnum()):
-                call["id"] = f"call{count:05d}"
-        if message["role"] == "tool" and waiting:
-            index = next((at for at, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")), 0)
-            call = waiting.pop(index)[1]
-            message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        turns.append(turn("user", text))
+    return turns + (replies or [turn("assistant", as_text(answered)) | {name: cell(row, name) for name in REASONING}])

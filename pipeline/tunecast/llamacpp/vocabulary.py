@@ -29,6 +29,8 @@ PRE_TOKENIZERS = (
     "bailingmoe", "seed-coder", "hunyuan", "hunyuan-dense", "grok-2", "afmoe", "minimax-m2", "solar-open", "superbpe",
     "exaone-moe", "tiny_aya", "youtu", "chameleon", "minicpm5", "laguna", "inkling2", "default",
 )  # fmt: skip
+QUOTE = '<|"|>'
+"""Gemma 4 puts it around a call's strings. llama-server's parser needs it printed, and does not ask for it."""
 _PHI3 = re.compile(r"(phi)-?(3)", re.IGNORECASE)
 
 
@@ -57,7 +59,7 @@ def _entry(chat: Chat, token_id: int, text: str) -> tuple[str, int]:
         return text, spm.UNKNOWN
     if token_id not in chat.added:
         return text, spm.BYTE if not chat.byte_level and spm.BYTE_TOKEN.fullmatch(text) else spm.NORMAL
-    if chat.added[token_id]["special"]:
+    if chat.added[token_id]["special"] and text != QUOTE:
         return text, spm.CONTROL
     return text if chat.byte_level or text.strip(SPACE) else " " * len(text), spm.USER_DEFINED
 

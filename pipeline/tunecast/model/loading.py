@@ -165,6 +165,8 @@ def load(base: Base, vocab_size: int, device: Device, packed: bool | None = None
     options["device_map"] = {"": device.placement if packed else "cpu"}
     # transformers would fetch unpinned kernels from the Hub, fail without it, and undo our fused layers with them.
     options["use_kernels"] = False
+    # A wrong shape is then reported, and refused below with its name.
+    options["ignore_mismatched_sizes"] = True
     if checkpoint.storage == "bitsandbytes":
         config.quantization_config["llm_int8_skip_modules"] = _kept_in_16_bits(shape, checkpoint)
         options["config"] = config
@@ -186,9 +188,16 @@ def load(base: Base, vocab_size: int, device: Device, packed: bool | None = None
     else:
         auto = _auto_class(config, whole)
         model, report = auto.from_pretrained(folder, trust_remote_code=base.trust_remote_code, **options)
-    if missing := sorted(report["missing_keys"]):
+    if wrong := sorted(report["mismatched_keys"]):
+        name, stored, declared = wrong[0]
         raise InputError(
-            f"The model's config declares {len(missing)} tensors that its weights lack, such as {missing[0]}."
+            f"{len(wrong)} of the model's tensors are not of the shape that its config declares: {name} is "
+            f"{tuple(stored)}, and should be {tuple(declared)}. Use the config.json that was saved with these weights."
+        )
+    if missing := sorted(report["missing_keys"]):
+        other = f" It has {min(report['unexpected_keys'])} instead." if report["unexpected_keys"] else ""
+        raise InputError(
+            f"The model's config declares {len(missing)} tensors that its weights lack, such as {missing[0]}.{other}"
         )
     layout = layout_of(shape)
     rounded = set() if packed else nf4.rounded_modules(base, layout)

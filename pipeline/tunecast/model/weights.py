@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tunecast.errors import InputError
-from tunecast.model import dequantize, nf4
+from tunecast.model import dequantize, foreign_layouts, nf4
 from tunecast.model.base import EXPANDED, safetensors_index, storage, weight_files
 from tunecast.sources.models import read_settings
 
@@ -49,7 +49,9 @@ class Checkpoint:
     def of_model(cls, folder: Path) -> "Checkpoint":
         if not (files := weight_files(folder)):
             raise InputError(f"{folder} holds no weights.")
-        return cls(files, read_settings(folder / "config.json"))
+        found = cls(files, read_settings(folder / "config.json"))
+        foreign_layouts.refuse_tensors(folder, {name: entry["shape"] for name, entry in found._stored.items()})
+        return found
 
     def _packed(self) -> Iterator[tuple[str, tuple[str, ...]]]:
         for name, entry in self._stored.items():

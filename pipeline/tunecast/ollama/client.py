@@ -55,6 +55,7 @@ class Ollama:
 
     def _chat(self, name: str, messages: Sequence[Any], tools: Sequence[Any], **more: Any) -> dict[str, Any]:
         named = [{**each, "tool_name": each["name"]} if "name" in each else each for each in messages]
+        named = [{**each, "thinking": each.get("reasoning_content")} for each in named]
         return dict(
             self._post(
                 "/api/chat", json={"model": name, "messages": named, "tools": list(tools), "stream": False, **more}

@@ -32,8 +32,8 @@ def _ordered(members: str, required: str) -> str:
 
 
 class _Writer:
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, thought_tags: tuple[str, str] | None) -> None:
+        self.layout, self.thought_tags = layout, thought_tags
 
     def value(self, kind: str, expression: str) -> str:
         form = self.layout.forms.get(kind, "raw")
@@ -94,7 +94,7 @@ class _Writer:
 
     def item(self, kind: str) -> str:
         fields = {
-            "content": self.value(kind, "$message.Content"),
+            "content": self.value(kind, "$message.Thinking" if kind == "thought" else "$message.Content"),
             "id": _do("$message.ToolCallID"),
             "name": _do("$message.ToolName"),
         }
@@ -114,6 +114,18 @@ class _Writer:
         tag = re.sub(r'["\\]|\{.*', "", tag, flags=re.DOTALL).strip()
         return _do("if and false .ToolCalls") + (tag or "{ ") + "{{ end }}"
 
+    def thought(self) -> str:
+        """Ollama finds thoughts in an answer by the texts around `.Thinking`. The first branch only shows it those."""
+        shown = (
+            _do("if and false .Thinking") + "{{ .Thinking }}".join(self.thought_tags) + "{{ end }}"
+            if self.thought_tags
+            else ""
+        )
+        if "thought" not in self.layout.items:
+            return shown
+        kept = "true" if self.layout.keeps_thoughts.get(False) else "(gt $place $lastUser)"
+        return shown + _do(f"if and $message.Thinking {kept}") + self.item("thought") + _do("end")
+
     def write(self) -> str:
         tools = "call" in self.layout.items
         written = _do('$before := "start"', "$hasSystem := $.System", "$lastUser := 0", "$final := 0")
@@ -131,6 +143,7 @@ class _Writer:
             "$isLast := eq $place $final",
         )
         written += _do('if eq .Role "user"') + self.item("user") + _do('else if eq .Role "assistant"')
+        written += self.thought()
         if tools:
             beside = (
                 "or .Content (not $message.ToolCalls)" if self.layout.text_beside_calls else "not $message.ToolCalls"
@@ -164,5 +177,5 @@ def _routines() -> str:
     )
 
 
-def write(layout: Layout) -> str:
-    return _Writer(layout).write()
+def write(layout: Layout, thought_tags: tuple[str, str] | None) -> str:
+    return _Writer(layout, thought_tags).write()

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tunecast.data.thoughts import FIELDS, form_of
 from tunecast.tokenizer.chat import Turns
 from tunecast.tokenizer.template import Message, Rejected
 
@@ -61,6 +62,8 @@ class Layout:
     """How each kind's text is written: raw, trim or json. For `arguments` and `tools`, a JSON style."""
     between_tools: str = ""
     text_beside_calls: bool = False
+    keeps_thoughts: dict[bool, bool] = field(default_factory=dict)
+    """Whether a prompt shows an earlier answer's thought, by whether that answer follows the last user turn."""
 
     def learn(self, table: dict[Any, Any], key: Any, value: Any) -> None:
         if table.setdefault(key, value) != value:
@@ -76,7 +79,7 @@ def _tool(number: int) -> dict[str, Any]:
     }
 
 
-def _conversation(shape: str) -> tuple[list[Message], list[tuple[str, int, dict[str, Any]]]]:
+def _conversation(shape: str, thinks: bool = False) -> tuple[list[Message], list[tuple[str, int, dict[str, Any]]]]:
     """Messages, and their items: each with its kind, its message's place, and its marked fields."""
     messages: list[Message] = []
     items: list[tuple[str, int, dict[str, Any]]] = []
@@ -85,6 +88,9 @@ def _conversation(shape: str) -> tuple[list[Message], list[tuple[str, int, dict[
         message: Message = {"role": kind, "content": "" if letter in "cC" else f"Qtext{place}Q"}
         extra = {"id": f"Qresul{place:02d}Q", "name": f"Qfrom{place}Q"} if letter == "t" else {}
         message |= {"tool_call_id": extra["id"], "name": extra["name"]} if extra else {}
+        if thinks and kind == "assistant":
+            message |= dict.fromkeys(FIELDS, f"Qthought{place}Q")
+            items.append(("thought", place, {"content": message[FIELDS[0]]}))
         if message["content"]:
             items.append((kind, place, {"content": message["content"], **extra}))
         for number in range({"c": 1, "b": 1, "C": 2}.get(letter, 0)):
@@ -99,15 +105,16 @@ def _conversation(shape: str) -> tuple[list[Message], list[tuple[str, int, dict[
     return messages, items
 
 
-def learn(turns: Turns, with_tools: bool) -> Layout:
+def learn(turns: Turns, with_tools: bool, with_thoughts: bool = False) -> Layout:
     layout = Layout()
     cases = [(shape, False) for shape in _PLAIN] + [(shape, True) for shape in (*_PLAIN, *_WITH_CALLS) if with_tools]
-    for (shape, tools), system in itertools.product(cases, (False, True)):
-        messages, items = _conversation(shape)
+    for (shape, tools), system, thinks in itertools.product(cases, (False, True), sorted({False, with_thoughts})):
+        messages, items = _conversation(shape, thinks)
+        messages = list(map(form_of(turns).in_prompts, messages))
         try:
             text = _render(layout, turns, ([{"role": "system", "content": SYSTEM}] if system else []) + messages, tools)
         except Rejected as error:
-            if shape in ("u", "uau", "uct") and not system:
+            if shape in ("u", "uau", "uct") and not (system or thinks):
                 raise Inexpressible(str(error)) from error
             continue
         at, before = 0, "start"
@@ -118,7 +125,7 @@ def learn(turns: Turns, with_tools: bool) -> Layout:
             layout.learn(layout.gaps, gap, text[at:start])
             at, before = end, kind
         layout.learn(layout.gaps, Gap(before, "end", system, tools, False, False), text[at:])
-    if any(re.search(r"Q(text|name|value|call|resul|from)\d|listed\d", text) for text in layout.gaps.values()):
+    if any(re.search(r"Q(text|thought|name|value|call|resul|from)\d|listed\d", text) for text in layout.gaps.values()):
         raise Inexpressible("it repeats or rewrites a part of a message")
     _learn_forms(layout, turns, with_tools)
     return layout
@@ -152,6 +159,10 @@ def _locate(
                     raise Inexpressible("it does not write a call's arguments as plain JSON")
                 written = json.dumps(value, **JSON_STYLES[layout.forms["arguments"]])
             spans += [(text.index(written), text.index(written) + len(written), name)] if written in text else []
+        if kind == "thought":
+            layout.learn(layout.keeps_thoughts, place > shape.rindex("u"), bool(spans))
+            if not spans:
+                continue
         if kind == "assistant" and shape[place] == "b":
             layout.text_beside_calls = bool(spans)
             if not spans:

@@ -1,17 +1,24 @@
 """A Modelfile whose template, system prompt, stop tokens and context length reproduce training."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from tunecast.checks.any_file import own_turns
+from tunecast.data import spans
+from tunecast.data.shapes import Conversation
+from tunecast.data.thoughts import form_of
 from tunecast.llamacpp import vocabulary as fields
 from tunecast.llamacpp.header import TEMPERATURE, Header
 from tunecast.ollama import go_template, layout
+from tunecast.tokenizer.chat import ANSWER, HELLO, Turns
 
 LEAST_CONTEXT = 4096
 OWN_RENDERER = ("gemma4", "laguna", "nemotron_h", "nemotron_h_moe")
 """Ollama builds these architectures' prompts in code, whatever TEMPLATE says (ollama#14560)."""
+OWN_PARSER = (*OWN_RENDERER, "gpt-oss")
+"""And it parses these architectures' answers in code."""
 
 
 @dataclass
@@ -70,6 +77,14 @@ def compose(header: Header, context: int | None, longest: int, system: str | Non
             warnings.append(
                 f"The Modelfile takes no tools, as Ollama cannot express that part of the chat template: {error}."
             )
+    tags, form = None, form_of(turns)
+    if form.known and not (form.switch or form.is_closed(turns.render(HELLO, prompt=True))):
+        try:
+            learned = layout.learn(turns, "call" in learned.items, with_thoughts=True)
+        except layout.Inexpressible:
+            warnings.append("In Ollama, prompts leave out the thoughts of earlier answers, which training's may show.")
+        tags, problem = _thought_tags(turns, header.get("general.architecture"))
+        warnings += [f"The model will not think in Ollama as it does in llama-server: {problem}."] if problem else []
     if header.get(fields.ADD_BOS):
         # Ollama adds BOS itself.
         opening = {
@@ -79,7 +94,7 @@ def compose(header: Header, context: int | None, longest: int, system: str | Non
         }
         learned.gaps |= opening
     if header.get("general.architecture") not in OWN_RENDERER:
-        return Modelfile(go_template.write(learned), parameters, warnings)
+        return Modelfile(go_template.write(learned, tags), parameters, warnings)
     warnings.append(
         "Ollama builds this family's prompts in its makers' format, and ignores the Modelfile's template. "
         "`tunecast ollama` shows whether they equal training's."
@@ -87,4 +102,21 @@ def compose(header: Header, context: int | None, longest: int, system: str | Non
     if system and ('"""' in system or system.endswith('"')):
         warnings.append("The Modelfile cannot quote the system prompt, so send it with each request to Ollama.")
         system = None
-    return Modelfile(go_template.write(learned), parameters, warnings, system)
+    return Modelfile(go_template.write(learned, tags), parameters, warnings, system)
+
+
+def _thought_tags(turns: Turns, architecture: str) -> tuple[tuple[str, str] | None, str | None]:
+    """The two texts that Ollama is to find a thought between, and what that leaves wrong."""
+    form = form_of(turns)
+    tags = form.opening.strip(), (form.lead or form.closing).strip()
+    if not tags[0] or re.search(r'[{}"]', "".join(tags)):
+        return None, "Ollama cannot be told how its thoughts are marked, and shows them in the answer"
+    if architecture in OWN_PARSER:
+        return tags, None
+    [plain] = spans.exchanges(turns, Conversation([*HELLO, {"role": "assistant", "content": ANSWER}], []))
+    before, _, after = plain.answer.removesuffix(plain.terminator).partition(ANSWER)
+    if marks := "".join(
+        text.strip() for text in (before.rpartition(tags[1] if tags[0] in plain.prompt + before else "\0")[2], after)
+    ):
+        return tags, f"Ollama knows only where a thought begins and ends, and shows {marks} and its like in answers"
+    return tags, None

@@ -17,6 +17,7 @@ from tunecast.data.encode import Sample
 from tunecast.data.rows import Row, Walk
 from tunecast.data.shapes import Columns, Shapes
 from tunecast.data.text_rows import Dataset
+from tunecast.data.turn_kinds import TurnKinds
 from tunecast.engine import Facts, Made, Run, Stage, step
 from tunecast.errors import InputError
 from tunecast.model.base import Model
@@ -35,7 +36,9 @@ from tunecast.vision.image_store import ImageStore
 HELD_OUT_KEPT = 2 * MAX_SAMPLES
 TEXTS_KEPT = 20_000
 STAND_INS = 64
-IMAGES = "images"
+IMAGES, TURNS = "images", "turns.jsonl"
+READING = 2
+"""Raised when some rows are read differently. Stored rows are then read again, and keep their key if they are alike."""
 CURVE_ROWS = 64
 """The rows that training takes its held-out loss on."""
 OWN_ANSWER_TOKENS = 24
@@ -57,6 +60,9 @@ class DataFacts(Facts):
     images: bool = False
     answers: bool = True
     """Whether its rows' answers are the ones to write, which those of preferences and rewards are not."""
+    turns: int = 0
+    """The lines of `turns.jsonl`."""
+    reading: int = 1
 
 
 Data = Made[DataFacts]
@@ -75,7 +81,8 @@ def prepare_data(run: Run, source: Source, tokenizer: Tokenizer) -> Data | None:
         images = pictures.survey(here, Shapes(columns))
     if images and (run.config.gate or run.config.export.lora or run.config.phases):
         raise InputError("A gate, export.lora and phases take no images. Take them out of the config.")
-    return run.obtain(
+    return obtain_rows(
+        run,
         PrepareData(
             tokenizer=tokenizer.part("tokenizer"),
             train=source.train or source.eval,
@@ -89,8 +96,34 @@ def prepare_data(run: Run, source: Source, tokenizer: Tokenizer) -> Data | None:
             image_processor=source.image_processor(run.config, tokenizer.path / "tokenizer", Path())
             if images
             else None,
-        )
+        ),
     )
+
+
+def obtain_rows(run: Run, stage: Any) -> Data:
+    """Rows that an earlier release prepared are used as long as today's reading gives the same."""
+    stored, mended = run.store.find(stage.id), dataclasses.replace(stage, reading=READING)
+    if not stored or (made := stage.read(stored)).facts.reading == READING or run.request.redo == "data":
+        return run.obtain(stage)
+    if run.has(mended):
+        return run.obtain(mended)
+    again, label = Reread(stage, made.part("train"), made.part("held_out.jsonl")), stage.train[0].label
+    if not (run.works or run.has(again)):
+        run.warn(f"An earlier release prepared {label}. A run reads it again, and trains again if its rows change.")
+        return run.obtain(stage)
+    run.note(run.step.model_copy(update={"status": "cached", "reason": ""}))
+    found = run.obtain(again, "audit").facts
+    if not found.change:
+        return run.obtain(stage)
+    said = f"An earlier release misread {label}: {found.change}"
+    if not run.request.may_train:
+        run.tell(f"{said}\nThe adapter that was trained on that reading is exported. `tunecast run` trains again.")
+        return run.obtain(stage)
+    if found.refused:
+        raise InputError(f"{said}\n`tunecast export` still exports the adapter that was trained on it.")
+    if found.trains:
+        run.tell(f"{said} So it trains again. The earlier adapter stays in the store, where `tunecast runs` lists it.")
+    return run.obtain(mended)
 
 
 def dataset_of(config: Config, train: tuple[DataFile, ...], held_out: tuple[DataFile, ...]) -> Dataset:
@@ -138,6 +171,8 @@ class PrepareRows:
     holdout: float | None
     max_length: int
     strict: bool
+    reading: int | None = dataclasses.field(default=None, kw_only=True)
+    """Set where an earlier reading of the same files, which gave other rows, holds the plain key."""
 
     def training_rows(self, walk: Walk) -> Iterable[Row]:
         """With the held-out slice among them."""
@@ -146,7 +181,7 @@ class PrepareRows:
     def write(self, walk: Walk, out: Path, take: Take, holdout: str) -> tuple[DataFacts, list[dict[str, Any]]]:
         """Also returns the examples for the checks: the held-out ones or, with none, some that are trained on."""
         held_out, stand_ins = Shuffled(HELD_OUT_KEPT), Shuffled(STAND_INS)
-        stops, markers, longest = set[int](), set[int](), 0
+        stops, markers, longest, kinds = set[int](), set[int](), 0, TurnKinds(walk.chat)
         for row in walk.rows(self.eval) if self.eval else ():
             held_out.add(row)
             stops |= row.encoded.stops
@@ -157,6 +192,8 @@ class PrepareRows:
                     held_out.add(row)
                     continue
                 stand_ins.add(row)
+                if row.encoded.example["answer_ids"]:
+                    kinds.add(row)
                 longest = max(longest, *(len(each.ids) for each in row.encoded.samples))
                 for sample, is_target in take(row):
                     markers |= walk.chat.added.keys() & set(sample.ids)
@@ -169,6 +206,7 @@ class PrepareRows:
         special = sorted(each for each in markers if walk.chat.added[each]["special"])
         files.write_json(out / "train" / "markers.json", special)
         files.write_json(out / "dropped.json", [row.model_dump() for row in walk.dropped])
+        write_lines(out / TURNS, turns := kinds.lines())
         examples = held_out.examples() or stand_ins.examples()
         lengths = [len(each["prompt_ids"]) + (len(each["answer_ids"]) or OWN_ANSWER_TOKENS) for each in examples[:200]]
         facts = DataFacts(
@@ -178,6 +216,8 @@ class PrepareRows:
             example_tokens=sum(lengths) // len(lengths),
             longest=longest,
             stops=sorted(stops),
+            turns=len(turns),
+            reading=READING,
             warnings=walk.warnings(),
         )
         return facts, examples
@@ -211,3 +251,36 @@ class PrepareData(PrepareRows, Stage[DataFacts]):
         write_lines(out / "held_out.jsonl", examples)
         facts.images = (out / IMAGES).exists()
         return facts
+
+
+class RereadFacts(Facts):
+    change: str | None = None
+    trains: bool = False
+    refused: bool = False
+
+
+class Reread(Stage[RereadFacts]):
+    """Prepares stored rows once more, and keeps only whether they came out the same."""
+
+    kind = "reread"
+    revision = READING
+    worker = "model"
+
+    rows: Stage[DataFacts]
+    samples: Content
+    held_out: Content
+
+    def run(self, out: Path, log: Path) -> RereadFacts:
+        with files.temporary() as folder:
+            try:
+                warnings = self.rows.run(folder, log).warnings
+            except InputError as error:
+                return RereadFacts(change=str(error), refused=True)
+            trains = (
+                Content.of_files(folder / "train", files.listing(folder / "train").values()).digest
+                != self.samples.digest
+            )
+            if trains or Content.of_file(folder / "held_out.jsonl").digest != self.held_out.digest:
+                change = f"some of its {'training' if trains else 'held-out'} rows now come out differently."
+                return RereadFacts(change=f"{change} `tunecast preview` shows them.", trains=trains)
+        return RereadFacts(warnings=warnings)

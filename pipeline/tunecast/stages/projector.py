@@ -37,6 +37,11 @@ class ComparedFacts(Facts):
 def export_projector(run: Run, tuned: Tuned, merged: Merged) -> File | None:
     model, image_processor = tuned.source.model, tuned.model.base.image_processor
     if not (tuned.source.has_vision and any(map(model.has, PROCESSOR_FILES))):
+        if tuned.source.has_vision:
+            run.warn(
+                f"{model.name} has a vision tower but no {PROCESSOR_FILES[0]}, so no projector is made, and the file "
+                "takes text only. Copy that file from the model that it was made from."
+            )
         return None
     processor, folder = model.content(PROCESSOR_FILES), merged.made.part()
     made = converted_projector(run, tuned.source, merged, image_processor)

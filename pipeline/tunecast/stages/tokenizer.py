@@ -38,6 +38,11 @@ def export_tokenizer(run: Run, source: Source) -> Tokenizer:
     return run.obtain(ExportTokenizer.of(source, run.config))
 
 
+def exported_template(tokenizer: Content) -> str:
+    """Without loading the vocabulary."""
+    return str(read_settings(tokenizer.path / "tokenizer_config.json").get("chat_template"))
+
+
 class ExportTokenizer(Stage[TokenizerFacts]):
     """Makes `tokenizer/`, and `new_tokens.json`: the tokens to train, each with the old ones that it starts from."""
 

@@ -22,8 +22,11 @@ class Turns:
 
     def __init__(self, source: str, roles: dict[str, str], markers: Iterable[str]) -> None:
         self.source, self.roles = source, roles
-        ordered = sorted((marker for marker in markers if marker.strip()), key=len, reverse=True)
-        self.marker = re.compile("|".join(map(re.escape, ordered)) or "(?!)")
+        self._markers = sorted((marker for marker in markers if marker.strip()), key=len, reverse=True)
+        self.marker = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
+
+    def with_source(self, source: str) -> "Turns":
+        return Turns(source, self.roles, self._markers)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None, prompt: bool = False) -> str:
         return template.render(self.source, self.roles, messages, tools, prompt)

@@ -20,6 +20,7 @@ _SYSTEM_INTO_USER = (
     '{%- set messages = [{"role": "user", "content": messages[0]["content"] + "\\n\\n" + messages[1]["content"]}]'
     " + messages[2:] %}{%- endif %}"
 )
+_NO_TOOLS = "{%- if tools is not defined or not tools %}{%- set tools = none %}{%- endif %}"
 
 
 def named(name: str, with_bos: bool) -> str:
@@ -41,19 +42,28 @@ def pin(
             fixed.setdefault("date_string", date.strftime("%d %b %Y"))
     source = _set(fixed) + _guarded(source, bool(fixed))
 
-    def attempt(messages: list[dict[str, str]], **variables: Any) -> str | None:
+    def attempt(messages: list[dict[str, str]], opening: str = "", **variables: Any) -> str | None:
         try:
-            return render(source, roles, messages, prompt=True, **variables)
+            return render(opening + source, roles, messages, prompt=True, **variables)
         except Rejected:
             return None
 
+    # transformers passes None where there are no tools, and llama-server passes nothing.
+    if not attempt(_HELLO) and attempt(_HELLO, _NO_TOOLS):
+        source = _NO_TOOLS + _guarded(source)
     # llama-server turns thinking on unless told otherwise, while transformers leaves the switch undefined.
-    if attempt(_HELLO) == attempt(_HELLO, enable_thinking=False) != attempt(_HELLO, enable_thinking=True):
-        source = _set({"enable_thinking": False}) + _guarded(source)
+    if (unset := attempt(_HELLO)) != (on := attempt(_HELLO, enable_thinking=True)):
+        thinks = bool(on) and unset != attempt(_HELLO, enable_thinking=False)
+        source = _set({"enable_thinking": thinks}) + _guarded(source)
     if attempt(_HELLO) and "Be brief" not in (attempt([{"role": "system", "content": "Be brief"}, *_HELLO]) or ""):
         source = _SYSTEM_INTO_USER + _guarded(source)
         notes.append("The chat template has no system turn, so a system prompt opens the first user turn.")
     return source, notes
+
+
+def with_thinking(source: str) -> str:
+    """A pinned template with its thinking switched on, if it was off."""
+    return source.replace(_set({"enable_thinking": False}), _set({"enable_thinking": True}))
 
 
 def with_default_system(source: str, system: str) -> str:

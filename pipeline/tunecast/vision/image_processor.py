@@ -4,6 +4,7 @@ An image is the block of tokens that the model gets for it, with the first two r
 what hands ids to a model takes them apart again.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -60,7 +61,8 @@ class ImageProcessor:
         return ImageChat(self)
 
     @functools.cached_property
-    def _sizes(self) -> dict[str, tuple[int, int]]:
+    def own_sizes(self) -> dict[str, tuple[int, int]]:
+        """Of the images that have been laid out."""
         return {}
 
     def resized(self, name: str) -> Any:
@@ -71,9 +73,9 @@ class ImageProcessor:
         return image.resize(self.layout.size(*image.size), self.layout.settings.get("resample", 3))
 
     def block(self, name: str) -> list[int]:
-        if name not in self._sizes:
-            self._sizes[name] = self.layout.size(*self.image_store.open(name).size)
-        texts = self.layout.texts(self._sizes[name])
+        if name not in self.own_sizes:
+            self.own_sizes[name] = self.image_store.open(name).size
+        texts = self.layout.texts(self.layout.size(*self.own_sizes[name]))
         return [token for text in texts for token in ([self.token] if text == IMAGE else self.chat.encode(text))]
 
     def parts(self, ids: Sequence[int]) -> Iterator[tuple[list[int], str | None]]:
@@ -100,6 +102,19 @@ class ImageChat(Chat):
     def __init__(self, image_processor: ImageProcessor) -> None:
         super().__init__(definitions.read(image_processor.tokenizer))
         self._processor = image_processor
+
+    def enlarges(self, text: str) -> bool:
+        """Whether an image that `text` marks gets half as many tokens again as at its own size."""
+        layout, sizes = self._processor.layout, self._processor.own_sizes
+        at_own_size = {
+            size: dataclasses.replace(layout, longest=max(size))
+            for size in map(sizes.get, MARKER.findall(text))
+            if size
+        }
+        return any(
+            len(layout.texts(layout.size(*size))) > 1.5 * len(own.texts(own.size(*size)))
+            for size, own in at_own_size.items()
+        )
 
     def encode(self, text: str) -> list[int]:
         ids, start = [], 0

@@ -80,13 +80,16 @@ def _has_columns(lines: Sequence[str]) -> bool:
 
 
 def _paragraphs(lines: Iterator[str]) -> Iterator[Row]:
+    """One that is too large for a row is a list of documents, with one on each line."""
     for blank, group in itertools.groupby(enumerate(lines, 1), lambda each: not each[1].strip()):
-        if not blank:
-            start, paragraph = next(group)
-            for _, line in group:  # noqa: B031 (the first line was taken above)
-                if len(paragraph := paragraph + line) > MAX_ROW_CHARACTERS:
-                    raise too_large(start)
-            yield start, {"text": paragraph.rstrip("\n")}
+        taken, size = [], 0
+        for each in () if blank else group:
+            taken.append(each)
+            if (size := size + len(each[1])) > MAX_ROW_CHARACTERS:
+                yield from ((number, {"text": line.rstrip("\n")}) for number, line in itertools.chain(taken, group))
+                taken = []
+        if taken:
+            yield taken[0][0], {"text": "".join(line for _, line in taken).rstrip("\n")}
 
 
 def _parquet(raw: IO[bytes]) -> Iterator[Row]:

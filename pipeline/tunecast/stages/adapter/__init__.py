@@ -14,7 +14,7 @@ from tunecast.errors import InputError
 from tunecast.model.base import Layout, Model, canonical
 from tunecast.sources.models import ADAPTER_FILES, MLX_ADAPTER, read_settings
 from tunecast.stages import recorded
-from tunecast.stages.adapter import mlx
+from tunecast.stages.adapter import experts, mlx
 from tunecast.stages.data import Data, untuned
 from tunecast.stages.source import Source
 from tunecast.stages.tokenizer import Tokenizer
@@ -67,7 +67,8 @@ def adopt(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
 def take_in(run: Run, source: Source, tokenizer: Tokenizer, layout: Content) -> tuple[Made[AdapterFacts], int]:
     """The adapter, and the embedding rows of the model that it makes, which the rehearsal needs too."""
     assert source.adapter
-    adapter = run.obtain(ImportAdapter(source.adapter.weights(run.works, ADAPTER_FILES), layout), "adapter")
+    swapped = experts.are_swapped(source.adapter.json("adapter_config.json"))
+    adapter = run.obtain(ImportAdapter(source.adapter.weights(run.works, ADAPTER_FILES), layout, swapped), "adapter")
     ours, own = tokenizer.facts, adapter.facts.vocab_size
     declared = source.model.json("config.json").get("vocab_size", ours.vocab_size)
     have = own or max(declared, ours.base_size, adapter.facts.trained_rows)
@@ -88,6 +89,7 @@ class ImportAdapter(Stage[AdapterFacts]):
 
     source: Content
     layout: Content
+    swapped_experts: bool = False
 
     def run(self, out: Path, log: Path) -> AdapterFacts:
         from safetensors.torch import save_file
@@ -111,7 +113,9 @@ class ImportAdapter(Stage[AdapterFacts]):
         if len(tensors) < len(stored.names):
             raise InputError("The adapter's file holds two adapters for the same layers. Save each by itself.")
         target.parent.mkdir()
-        if source.name == target.name and list(tensors) == stored.names:
+        if self.swapped_experts:
+            tensors, config["peft_version"] = experts.unswapped(config, tensors, layout), experts.FIRST_RIGHT
+        if not self.swapped_experts and source.name == target.name and list(tensors) == stored.names:
             shutil.copyfile(source, target)
         else:
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, target, {"format": "pt"})

@@ -179,9 +179,14 @@ class Adapter:
     @staticmethod
     def _fitting(name: str, tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         if tensor.shape != shape:
+            transposed = tensor.ndim == 3 and tensor.mT.shape == shape
+            cause = (
+                "Its factors are transposed, as PEFT 0.18 saved those of experts. "
+                "If that made it, set peft_version in its adapter_config.json to 0.18.1."
+            )
             raise InputError(
                 f"The adapter's {name} is for a weight of shape {tuple(tensor.shape)}, "
                 f"and the base has {tuple(shape)}. "
-                "It was trained on another base model."
+                + (cause if transposed else "It was trained on another base model.")
             )
         return tensor

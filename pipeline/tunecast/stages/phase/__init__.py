@@ -16,7 +16,7 @@ from tunecast.evaluation.metrics import NEEDS_NO_ANSWER, ROWS_TO_TRY, Metric
 from tunecast.model.base import Base, Model
 from tunecast.sources import tables
 from tunecast.stages import recorded, resources
-from tunecast.stages.data import CURVE_ROWS, Data, PrepareData, dataset_of, untuned
+from tunecast.stages.data import CURVE_ROWS, Data, PrepareData, dataset_of, obtain_rows, untuned
 from tunecast.stages.phase.objective import Objective, reward_of
 from tunecast.stages.phase.replay import PrepareUpdate
 from tunecast.stages.phase.rows import ITEMS, PreparePhase, phase_dataset
@@ -69,7 +69,7 @@ def prepare_phase(run: Run, phase: NumberedPhase, source: Source, tokenizer: Tok
             f"Phase {phase.number} takes the rows that {record.name} read on {record.created[:10]}, from the store."
         )
         return Prepared(run.adopt(PrepareData, record.artifacts[f"rows {phase.number}"]), [])
-    _try_reward(run, phase, data := run.obtain(stage))
+    _try_reward(run, phase, data := obtain_rows(run, stage))
     return Prepared(data, hashes, dataclasses.replace(rows, holdout=stage.holdout))
 
 

@@ -1,6 +1,7 @@
 """Writes the small files of a release, and lists all that its output folder is to hold."""
 
 import json
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from tunecast.stages.fidelity import Concluded, file_name
 from tunecast.stages.merge import Merged
 from tunecast.stages.publish import card
 from tunecast.stages.publish.about import CONFIG, About, licence
+from tunecast.stages.tokenizer import exported_template
 from tunecast.stages.tuning import Baseline
 from tunecast.stages.values import File
 from tunecast.store import files, output, records
@@ -64,6 +66,7 @@ def publish(
         result=result,
         about=About.of(run.config, tuned, data, checked.verdict),
         schema=baseline.schema,
+        thinks=bool(re.search("(?i)think|thought", exported_template(tuned.tokenizer))),
     )
     bundle = run.obtain(stage)
 
@@ -105,6 +108,8 @@ class Bundle(Stage[BundleFacts]):
     result: Result = unkeyed()
     about: About | None = None
     schema: Content | None = None
+    thinks: bool = False
+    """Whether the template may have thoughts, of which a Modelfile that was stored without this knows nothing."""
 
     def run(self, out: Path, log: Path) -> BundleFacts:
         by_name = {entry.name: entry.content.path for entry in self.entries}

@@ -17,8 +17,8 @@ from tunecast.llamacpp import header as headers
 from tunecast.llamacpp import vocabulary as fields
 from tunecast.llamacpp.server import serve_vocabulary
 from tunecast.llamacpp.toolchain import Converter, Runtime
-from tunecast.model import config_files
-from tunecast.model.base import EXPANDED, safetensors_index, storage, weight_files
+from tunecast.model import config_files, foreign_layouts
+from tunecast.model.base import EXPANDED, storage
 from tunecast.model.families import family
 from tunecast.outcome import Findings
 from tunecast.sources.models import read_settings
@@ -29,7 +29,7 @@ from tunecast.stages.rehearse.miniature import ExportMiniature, RunMiniature, Sh
 from tunecast.stages.rehearse.programs import try_programs
 from tunecast.stages.source import Source
 from tunecast.stages.stamp import Serving
-from tunecast.stages.tokenizer import Tokenizer
+from tunecast.stages.tokenizer import Tokenizer, exported_template
 from tunecast.stages.values import Rehearsal, Sizes
 from tunecast.store import files
 from tunecast.store.content import Content, KeyedAs
@@ -60,9 +60,8 @@ def rehearse(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None) 
 @step("preflight")
 def _build(run: Run, source: Source) -> Made[Sizes]:
     settings = run.config.train
-    for file in weight_files(source.model.folder) if source.model.folder else ():
-        if file.suffix == ".safetensors" and file.is_file():
-            safetensors_index(file)
+    if source.model.folder:
+        foreign_layouts.refuse_folder(source.model.folder)
     modules = () if source.adapter else (tuple(settings.target_modules), tuple(settings.modules_to_save))
     compound = any(key == "text_config" or "expert" in key for key in source.model.json("config.json"))
     stage = Architecture(source.model_config, run.config.trust_remote_code, *([()] if run.config.whole else modules))
@@ -79,6 +78,7 @@ def _prove(run: Run, source: Source, tokenizer: Tokenizer, architecture: Made[Si
             CheckAdapterShapes(adapter.part("adapter"), source.model_config, layout, vocab_size, trust, lora_file)
         )
     stage = Vocabulary(tokenizer.part("tokenizer"), source.model_config, vocab_size, tools.converter, tools.runtime)
+    stage = dataclasses.replace(stage, prints_quote=fields.QUOTE in exported_template(tokenizer.part("tokenizer")))
     vocabulary = run.obtain(stage)
     if not vocabulary.facts.known and _may_go_native(run):
         tools.require_native()
@@ -211,6 +211,8 @@ class Vocabulary(Stage[VocabularyFacts]):
     vocab_size: Annotated[int, KeyedAs("rows")]
     converter: Converter
     runtime: Runtime
+    prints_quote: bool = False
+    """A vocabulary that was stored without this has `QUOTE` as a control token."""
 
     def run(self, out: Path, log: Path) -> VocabularyFacts:
         config = config_files.pinned(self.model_config.path, self.vocab_size, "float16")

@@ -1,0 +1,181 @@
+"""`tunecast init`: writes a commented config that fits a data file, or that does what another tool's config does."""
+
+import json
+import math
+import os
+import re
+import shlex
+from pathlib import Path
+
+from tunecast.commands.init import columns, model_needs, peers
+from tunecast.commands.init.survey import Survey
+from tunecast.config.sections import Source
+from tunecast.data.preferences import PreferenceColumns
+from tunecast.data.text_rows import Dataset
+from tunecast.errors import InputError
+from tunecast.evaluation.audit import ROWS_IN_BRIEF, audit
+from tunecast.sources import tables
+from tunecast.sources.sizes import size_of
+from tunecast.store.artifacts import Store
+
+DEFAULT_MODEL, DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+LEAST_STEPS = 100
+MOST_EPOCHS = 5
+HELD_OUT_WANTED, FEWEST_TO_JUDGE = 100, 30
+SMALL_MODEL = 1e9
+BATCH = 16
+LONGEST, LONGEST_RAW = 32768, 2048
+
+
+def write_config(data: str, target: Path | None, model: str | None) -> tuple[Path, list[str]]:
+    """Returns the config's path, and what was guessed."""
+    model = os.path.abspath(model) if model and Path(model).is_dir() else model  # noqa: PTH100
+    remote = "://" in data
+    if data.lower().endswith((".yaml", ".yml")) and not remote:
+        target = _free(target or Path(f"{Path(data).stem}-tunecast.yaml"))
+        text, notes = peers.convert(Path(data), target, model)
+    else:
+        found = tables.resolve([Source(path=data if remote else os.path.abspath(data))], "train", Store(), fetch=True)  # noqa: PTH100
+        label = Path(data).resolve().name if Path(data).is_dir() else found[0].label.partition(".")[0]
+        name = re.sub(r"[^\w.-]+", "-", label).strip("-") or "model"
+        target = _free(target or Path(f"{name}.yaml"))
+        text, notes = _for_rows(Survey.of(found), name, data if remote else os.path.relpath(data, target.parent), model)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(_OPENING.format(command=shlex.quote(" ".join(str(target).split()))) + text, encoding="utf-8")
+    return target, notes
+
+
+def _free(target: Path) -> Path:
+    if target.exists():
+        raise InputError(f"{target} is there already. Name another with -o.")
+    return target
+
+
+def _for_rows(survey: Survey, name: str, data: str, model: str | None) -> tuple[str, list[str]]:
+    guess = columns.guess(survey.rows)
+    holdout = min(0.2, max(0.05, round(HELD_OUT_WANTED / survey.count, 2)))
+    marks = PreferenceColumns(label=guess.mapping.get("label"))
+    dataset = Dataset(survey.files, (), guess.columns, holdout, guess.method, marks)
+    sizes = model_needs.image_sizes(survey, dataset.shapes) if guess.method == "sft" else []
+    model = model or (DEFAULT_VISION_MODEL if sizes else DEFAULT_MODEL)
+    needs = model_needs.needs_of(survey, dataset.shapes, model, sizes)
+    notes = [f"Read {survey.count:,} rows in {len(survey.files):,} files."] if len(survey.files) > 1 else []
+    notes += [*guess.notes, *needs.notes]
+    if (held := round(holdout * survey.count)) < FEWEST_TO_JUDGE:
+        notes.append(
+            f"Only about {held} of the {survey.count:,} rows are held out, which is too few to tell whether tuning "
+            "helped, unless it helps a lot. Add rows, or name a test file in data.eval."
+        )
+    audited = audit([dataset], bool(sizes), ROWS_IN_BRIEF)
+    if unusable := audited.summary.unusable:
+        notes.append(f"{unusable:,} row(s) cannot be used. `tunecast preview` names them.")
+    can_be_gated = sum(row.held_out for row in audited.rows) > 1 and not sizes
+    is_raw = all(row.answer is None and not row.is_preference for row in audited.rows)
+    length = max(512, 2 ** math.ceil(math.log2(survey.longest + needs.more_tokens + 128)))
+    indent = "  " if guess.method == "sft" else "    "
+    mapping = [f"{indent}{setting}: {_quoted(text)}\n" for setting, text in guess.mapping.items()]
+    names = ", ".join(" ".join(column.split()) for column in survey.rows[0])
+    mapping.insert(
+        0,
+        f"{indent}# {f'Columns: {names}' if mapping else 'The rows are in a known format, so they need no mapping.'}\n",
+    )
+    mapping += [f"  image_size: {needs.image_size}  # the pictures' own, so that none is enlarged\n"] * bool(
+        needs.image_size
+    )
+    text = (_TEXT if guess.method == "sft" else _PHASE).format(
+        method=guess.method,
+        name=_quoted(name),
+        model=_quoted(model),
+        tokenizer=f"tokenizer: {json.dumps(needs.tokenizer)}\n" if needs.tokenizer else "",
+        data=_quoted(data),
+        mapping="".join(mapping),
+        batch=BATCH,
+        epochs=_epochs(survey.count - held),
+        holdout=f"{holdout:g}  # about {held:,} rows, to judge the result on",
+        gate=_GATE.format(metric=[*audited.task.metrics[::-1], "loss"][0]) if can_be_gated else "",
+        rate=_rate(model),
+        length=min(LONGEST_RAW if is_raw else LONGEST, length),
+    )
+    return text, notes + audited.summary.lines
+
+
+def _epochs(rows: int) -> str:
+    steps = math.ceil(max(1, rows) / BATCH)
+    epochs = min(MOST_EPOCHS, math.ceil(LEAST_STEPS / steps))
+    few = epochs * steps < LEAST_STEPS
+    why = "more would learn so few rows by heart" if few else f"about {LEAST_STEPS} are needed"
+    return f"{epochs}  # gives {epochs * steps:,} steps; {why}"
+
+
+def _rate(model: str) -> str:
+    """Most hub ids say the size, which spares a request."""
+    named = re.search(r"(?i)(?<![a-z\d.])(\d+(?:\.\d+)?)([mb])(?![a-z\d])", model) if not Path(model).is_dir() else None
+    size = None if named else size_of(model)
+    count = float(named[1]) * (1e6 if named[2] in "mM" else 1e9) if named else size and size.parameters
+    if not count:
+        return "2.0e-4  # the model's size is unknown, and this rate is safe for any"
+    if count < SMALL_MODEL:
+        return f"1.0e-3  # a model of {count / 1e6:.3g}M parameters learns too slowly at the usual rate"
+    return f"2.0e-4  # the usual rate for LoRA on a model of {count / 1e9:.2g}B parameters"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+_OPENING = """\
+# tunecast preview {command}    shows the rows as the model sees them
+# tunecast run {command}        trains, exports and checks
+"""
+_MODEL = """\
+name: {name}
+model: {model}   # a hub id or a folder
+{tokenizer}\
+"""
+_CLOSING = """\
+export:
+  quants: [Q4_K_M]       # or [auto], for the smallest file that keeps its quality
+"""
+_GATE = """\
+gate:                    # publishes no file that is worse than the last release
+  metric: {metric}
+  max_drop: 0.02
+"""
+_TEXT = (
+    _MODEL
+    + """\
+data:
+  train: {data}
+{mapping}\
+  # system: You answer questions about ...
+  holdout: {holdout}
+  # eval: test.csv       # held-out rows of your own, in place of that slice
+train:
+  base: nf4              # QLoRA; 16bit for plain LoRA
+  rank: 16
+  alpha: 32
+  learning_rate: {rate}
+  batch_size: {batch}
+  epochs: {epochs}
+  max_length: {length}        # in tokens; longer rows are named and left out
+"""
+    + _CLOSING
+    + "{gate}"
+)
+_PHASE = (
+    _MODEL
+    + """\
+# adapter: outputs/earlier/adapter   # an earlier tuning to go on from
+phases:
+  - method: {method}
+    data: {data}
+{mapping}\
+    holdout: {holdout}
+    learning_rate: 5.0e-5
+    beta: 0.1            # higher keeps the model nearer to where it began
+    batch_size: {batch}
+    epochs: {epochs}
+    max_length: {length}      # in tokens; longer rows are named and left out
+"""
+    + _CLOSING
+)

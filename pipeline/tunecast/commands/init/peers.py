@@ -1,0 +1,191 @@
+"""Turns a config of Axolotl, LLaMA-Factory or mlx-lm into ours, and accounts for every setting in it."""
+
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tunecast.commands.init import peer_data
+from tunecast.config.foreign import ADVICE, ALIKE, OTHER_NAMES, maker_of
+from tunecast.config.load import load_config, read_yaml
+from tunecast.config.phases import Phase
+from tunecast.config.sections import TrainSettings
+from tunecast.errors import InputError
+
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "Axolotl": {"lr_scheduler": "cosine", "seed": "42", "micro_batch_size": "1", "warmup_ratio": "0.03"},
+    "LLaMA-Factory": {"lora_rank": "8", "learning_rate": "5.0e-5", "num_train_epochs": "3", "warmup_ratio": "0"}
+    | {"seed": "42", "finetuning_type": "lora"},
+    "mlx-lm": {"learning_rate": "1.0e-5", "batch_size": "4", "iters": "1000", "lr_scheduler_type": "constant"}
+    | {"warmup_ratio": "0", "fine_tune_type": "lora", "mask_prompt": "false"},
+}
+"""What each tool does unless it is told, where ours would do otherwise."""
+_METHODS = {"sft": "sft", "pt": "text", "dpo": "dpo", "ipo": "dpo", "orpo": "orpo", "kto": "kto"}
+_OURS = {name: f"train.{name}" for name in TrainSettings.model_fields if name not in ("fsdp", "base")}
+_OURS |= {theirs: f"train.{ours}" for theirs, ours in OTHER_NAMES.items()}
+_OURS |= {theirs: ours for ours, keys in ALIKE.items() for theirs in keys.split()} | {"beta": "beta"}
+_UNSET: tuple[Any, ...] = (None, "", "none", "None", [], {})
+
+
+def convert(file: Path, target: Path, model: str | None) -> tuple[str, list[str]]:
+    """The config's text, and what to tell its user."""
+    theirs = {key: value for key, value in read_yaml(file).items() if value not in _UNSET}
+    if not (maker := maker_of(theirs)):
+        raise InputError(
+            f"{file} is no config of Axolotl, LLaMA-Factory or mlx-lm. `init` takes those, or a data file."
+        )
+    job = _Conversion(maker, theirs, peer_data.Places(file, target, {}))
+    settings = job.config({"name": re.sub(r"[^\w.-]+", "-", file.stem)} | ({"model": model} if model else {}))
+    by_reason: dict[str, list[str]] = {}
+    for key, reason in job.left_out.items():
+        by_reason.setdefault(reason, []).append(" ".join(key.split()))
+    left_out = [f"Left out {', '.join(keys)}. {reason}" for reason, keys in by_reason.items()]
+    notes = [f"It does what this config of {maker}'s does, and exports a GGUF.", *job.places.notes, *left_out]
+    comments = "".join(f"# {line}\n" for note in left_out for line in textwrap.wrap(note, 110, subsequent_indent="  "))
+    return f"{yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)}\n{comments}", notes
+
+
+class _Conversion:
+    """Each step takes the settings that it reads out of `theirs`."""
+
+    def __init__(self, maker: str, theirs: dict[str, Any], places: peer_data.Places) -> None:
+        self.maker, self.places, self.left_out = maker, places, places.left_out
+        named = {_OURS.get(key) for key in theirs}
+        self.theirs = {
+            key: value for key, value in DEFAULTS[maker].items() if _OURS.get(key, key) not in named
+        } | theirs
+        self.ours: dict[str, Any] = {}
+
+    def config(self, given: dict[str, Any]) -> dict[str, Any]:
+        method = self._method()
+        self._adapter()
+        self._template()
+        rows = self._rows(method)
+        for key, value in self.theirs.items():
+            self._setting(key, value)
+        if self.maker == "LLaMA-Factory" and "train.rank" in self.ours:
+            self.ours.setdefault("train.alpha", 2 * self.ours["train.rank"])
+        for key, other in (("train.warmup_steps", "train.warmup_ratio"), ("train.max_steps", "train.epochs")):
+            self.ours.pop(other if key in self.ours else "", None)
+        phase: dict[str, Any] = {key: self.ours.pop(key) for key in ("beta", "loss_type") if key in self.ours}
+        if method in ("sft", "text") and "adapter" not in self.ours:
+            self.left_out |= dict.fromkeys(phase, "Only a phase on preferences has one.")
+            self.ours |= {f"data.{key}": value for key, value in rows.items()}
+        else:
+            own = [key for key in self.ours if key.startswith("train.") and key[6:] in Phase.model_fields]
+            phase |= {key[6:]: self.ours.pop(key) for key in own}
+            method, rows["data"] = "sft" if method == "text" else method, rows.pop("train")
+            self.ours["phases"] = [{"method": method, "data": rows.pop("data"), **rows, **phase}]
+        settings: dict[str, Any] = {"name": given["name"], "model": None}
+        for key, value in sorted(
+            (self.ours | given).items(), key=lambda each: ("." in each[0], each[0].partition(".")[0])
+        ):
+            section, _, name = key.rpartition(".")
+            (settings.setdefault(section, {}) if section else settings)[name] = value
+        load_config(settings)
+        return settings
+
+    def _method(self) -> str:
+        take = self.theirs.pop
+        stage, loss = str(take("stage", None) or take("rl", "sft")).lower(), take("pref_loss", None)
+        stage = "text" if "pretraining_dataset" in self.theirs else "orpo" if loss == "orpo" else stage
+        if stage != "text" and stage not in _METHODS:
+            grpo = " Write a grpo phase with a reward, as docs/phases.md shows." if stage == "grpo" else ""
+            raise InputError(f"The config's method is {stage[:40]}, which cannot be carried over.{grpo}")
+        if stage == "ipo" or (stage == "dpo" and loss in ("hinge", "ipo")):
+            self.ours["loss_type"] = loss or stage
+        elif loss not in (None, "sigmoid", "orpo"):
+            self.left_out["pref_loss"] = f"{loss} is not supported, so the method's usual loss is used."
+        return _METHODS.get(stage, stage)
+
+    def _adapter(self) -> None:
+        take = self.theirs.pop
+        kind = take("adapter", None) or take("finetuning_type", None) or take("fine_tune_type", None) or "full"
+        kind = str(kind).lower()
+        if kind not in ("lora", "qlora", "dora"):
+            raise InputError(f"The config's tuning is {str(kind)[:40]}, and only LoRA can be carried over.")
+        in_4bit = _is_on(take("load_in_4bit", None)) | (take("quantization_bit", None) == "4") | (kind == "qlora")
+        self.ours["train.base"] = "nf4" if in_4bit else "16bit"
+        self.ours |= {"train.double_quant": True} if in_4bit else {}
+        self.ours |= {"train.use_dora": True} if kind == "dora" else {}
+        if _is_on(take("load_in_8bit", None)):
+            self.left_out["load_in_8bit"] = "The base is in 16 bits. train.base: nf4 takes less memory."
+        if _is_on(take("lora_target_linear", None)) or self.theirs.get("lora_target") == "all":
+            self.theirs = {key: value for key, value in self.theirs.items() if _OURS.get(key) != "train.target_modules"}
+        if self.maker == "mlx-lm":
+            self._mlx_lora()
+
+    def _mlx_lora(self) -> None:
+        """Its scale is alpha over rank."""
+        given = self.theirs.pop("lora_parameters", {})
+        lora = {"rank": "8", "scale": "20", "dropout": "0"} | (given if isinstance(given, dict) else {})
+        try:
+            self.theirs |= {"rank": lora["rank"], "alpha": str(float(lora["scale"]) * int(lora["rank"]))}
+        except (TypeError, ValueError) as error:
+            raise InputError(f"lora_parameters needs numbers for its rank and scale: {error}") from error
+        self.theirs |= {"lora_dropout": lora["dropout"], "train_on_prompt": not _is_on(self.theirs.pop("mask_prompt"))}
+        self.theirs |= {"target_modules": lora["keys"]} if lora.get("keys") else {}
+        self.theirs.pop("train", None)
+
+    def _template(self) -> None:
+        for key in ("chat_template", "template"):
+            if (name := self.theirs.pop(key, None)) == "chatml":
+                self.ours["tokenizer.chat_template"] = name
+            elif name and name != "tokenizer_default":
+                self.left_out[key] = "The model's own chat template is used. tokenizer.chat_template names another."
+                self.theirs.setdefault("enable_thinking", "false" if "nothink" in str(name) else None)
+        if (thinks := self.theirs.pop("enable_thinking", None)) is not None:
+            self.ours["tokenizer.template_args"] = {"enable_thinking": _is_on(thinks)}
+
+    def _rows(self, method: str) -> dict[str, Any]:
+        take, places = self.theirs.pop, self.places
+        if self.maker == "Axolotl":
+            keys = ("datasets" if "datasets" in self.theirs else "pretraining_dataset", "test_datasets")
+            train, held_out = (peer_data.of_axolotl(take(key, []), key, places) for key in keys)
+        elif self.maker == "mlx-lm":
+            data = str(take("data", "data"))
+            train, held_out = (peer_data.of_mlx(data, part, places) for part in ("train", "valid"))
+        else:
+            folder = str(take("dataset_dir", "data"))
+            keys = ("dataset", "eval_dataset")
+            train, held_out = (peer_data.of_llama_factory(take(key, []), folder, places) for key in keys)
+        if not train.sources:
+            raise InputError(f"{places.config} names no dataset to train on.")
+        rows: dict[str, Any] = {"train": train.sources, **train.mapping(method, places)}
+        rows |= {"eval": held_out.sources} if held_out.sources else {}
+        for key in (key for key in ("val_set_size", "val_size") if key in self.theirs):
+            if re.fullmatch(r"0?\.\d*[1-9]\d*", share := str(take(key))) and not held_out.sources:
+                rows["holdout"] = float(share)
+            elif not held_out.sources:
+                self.left_out[key] = "5% of the rows are held out, since the verdict needs some. See data.holdout."
+        return rows
+
+    def _setting(self, key: str, value: Any) -> None:
+        if not (ours := _OURS.get(key)):
+            reason = ADVICE.get(key, "It is not supported.").removesuffix(" Take it out.")
+            reason = re.sub(r"Did you mean (.*)\?", r"The nearest is \1.", reason)
+            self.left_out[key] = "It is chosen for the device." if "train.precision." in reason[:32] else reason
+        elif ours in ("model", "adapter", "output"):
+            self.ours[ours] = self.places.ours(str(value), may_be_remote=ours != "output")
+        elif not ours.startswith("train."):
+            self.ours[ours] = float(value) if ours == "beta" and re.fullmatch(r"[\d.]+", str(value)) else value
+        else:
+            name = ours.removeprefix("train.")
+            try:
+                if name == "target_modules" and re.search(r"[\\*(|]", str(value)):
+                    raise ValueError
+                found = getattr(TrainSettings.model_validate({name: value}), name)
+            except ValueError:
+                self.left_out[key] = f"{ours} does not take {str(value)[:60]}."
+            else:
+                self.ours |= (
+                    {}
+                    if found is None
+                    else {ours: int(found) if isinstance(found, float) and found.is_integer() else found}
+                )
+
+
+def _is_on(value: Any) -> bool:
+    return str(value).lower() in ("true", "yes", "1")

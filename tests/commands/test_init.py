@@ -1,0 +1,177 @@
+"""`init` writes a config whose preview keeps the rows, from data or from another tool's config."""
+
+import json
+import unicodedata
+from pathlib import Path
+
+import pytest
+from kit import makers, pictures, programs, tiny
+from kit.templates import KINDS, TOOLS, answer, user
+
+import tunecast
+from tunecast.commands.init import write_config
+from tunecast.config.load import load_config
+
+
+def started(data, model):
+    path, notes = write_config(str(data), None, model and str(model))
+    return load_config(path), "\n".join(notes)
+
+
+@pytest.fixture(scope="module")
+def seeing(once):
+    return once("SmolVLM for init", lambda folder: pictures.write_model(folder, "SmolVLM"))
+
+
+def test_one_odd_mark_does_not_make_bad_answers_good(model):
+    marks = ["good", "bad"] * 10 + ["maybe"]
+    Path("a.csv").write_text("prompt,response,label\n" + "".join(f"q{at},a,{each}\n" for at, each in enumerate(marks)))
+    config, notes = started("a.csv", model)
+    assert config.phases[0].method == "kto" and "1 row(s) have another mark, such as 'maybe'" in notes
+    assert [each.judged for each in tunecast.preview(config, rows=None).samples] == marks[:-1]
+
+
+def test_an_unsure_guess_comes_with_the_other_reading(model):
+    Path("a.csv").write_text("Customer message,Our reply,Correct\na,b,yes\nc,d,no\n")
+    config, notes = started("a.csv", model)
+    assert config.phases[0].label == "{Correct}" and "If {Correct} is what the model should write" in notes
+    assert [each.judged for each in tunecast.preview(config).samples] == ["good", "bad"]
+
+
+def test_every_file_and_every_row_is_read(model, monkeypatch):
+    monkeypatch.setattr("tunecast.commands.init.survey.ROWS_IN_BRIEF", 4)
+    Path("manual").mkdir()
+    for name in "abc":
+        Path(f"manual/{name}.md").write_text("".join(f"Part {name}{at}.\n\n" for at in range(8)))
+    config, notes = started("manual", model)
+    assert "24 rows in 3 files" in notes and tunecast.plan(config).estimate["rows"].startswith("24,")
+    rows = [{"prompt": f"a{at}", "completion": "b"} for at in range(30)] + [{"prompt": "Ж" * 900, "completion": "b"}]
+    result = tunecast.preview(started(tiny.write_lines(Path("b.jsonl"), rows), model)[0])
+    assert (result.rows, result.dropped) == (31, [])
+
+
+@pytest.mark.parametrize("layout", ["table", "the Hub's", "chats"])
+def test_images_are_found_given_room_and_not_enlarged(seeing, layout):
+    pictures.write_table(source := Path("photos.csv"), range(6), (32, 32))
+    Path("pictures/0.png").rename(unicodedata.normalize("NFD", "pictures/é 0.png"))
+    names = ["é 0.png", Path("pictures/1.png").absolute().as_uri().replace("1.png", "%31.png"), "2.png"]
+    if layout == "table":
+        source.write_text(
+            "photo,label\n" + "".join(f"{'' if ':' in each else 'pictures/'}{each},wait\n" for each in names)
+        )
+    elif layout == "chats":
+        rows = [{"messages": [user("<image>" * 60 + "What?"), answer("wait")], "images": [each] * 60} for each in names]
+        source = tiny.write_lines(Path("pictures/chats.jsonl"), rows)
+    else:
+        source = tiny.write_lines(Path("pictures/metadata.jsonl"), [{"file_name": n, "text": "wait"} for n in names])
+    config, _ = started(source, seeing)
+    result = tunecast.preview(config)
+    assert (config.data.image_size, result.rows, result.dropped) == (32, 3, [])
+    assert all(each.images and each.trained == ["wait<|im_end|>"] and "png" not in each.text for each in result.samples)
+    assert not any("enlarged" in each or "not read" in each for each in result.warnings)
+    assert any(
+        "enlarged" in each for each in tunecast.preview(config, ["data.image_size=", "train.max_length=9999"]).warnings
+    )
+
+
+def test_thinking_is_switched_on_and_tools_get_a_template(tmp_path):
+    rows = tiny.write_lines(Path("a.jsonl"), [{"messages": KINDS["thought and call"], "tools": TOOLS}])
+    config, notes = started(rows, tiny.write_model(makers.write_tokenizer(tmp_path / "gemma", "Gemma 4 E")))
+    assert "switched on" in notes and tunecast.preview(config).samples[0].trained[0].startswith("<|channel>thought")
+    bare = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    config, notes = started(rows.rename("b.jsonl"), tiny.write_model(tiny.write_tokenizer(tmp_path / "bare", bare)))
+    assert "takes no tools" in notes and tunecast.preview(config).rows == 1
+
+
+def test_an_axolotl_config_becomes_ours_with_each_setting_accounted_for(model):
+    tiny.write_lines(Path("tickets.jsonl"), [{"ask": "a", "say": "b"}])
+    Path("examples").mkdir()
+    Path("examples/qlora.yml").write_text(
+        f"base_model: {model}\nload_in_4bit: true\nadapter: qlora\nlora_model_dir:\n"
+        "datasets:\n  - path: tickets.jsonl\n    ds_type: json\n"
+        "    type: {field_instruction: ask, field_output: say, format: '[INST] {instruction}'}\n"
+        "val_set_size: 0.1\noutput_dir: ./out\nsequence_len: 4096\nsample_packing: true\nlora_r: 32\nlora_alpha: 16\n"
+        "lora_target_linear: true\nlora_target_modules: [q_proj]\ngradient_accumulation_steps: 4\nmicro_batch_size: 2\n"
+        "num_epochs: 4\noptimizer: adamw_bnb_8bit\nlearning_rate: 2e-4\nbf16: auto\nwarmup_steps: 10\nmystery: 3\n"
+        "lr_scheduler: one_cycle\nspecial_tokens:\n  pad_token: <pad>\n"
+    )
+    assert (
+        "`tunecast init examples/qlora.yml` turns into ours" in programs.tunecast("plan", "examples/qlora.yml")["error"]
+    )
+    config, notes = started("examples/qlora.yml", None)
+    wanted = {"base": "nf4", "rank": 32, "alpha": 16, "batch_size": 2, "gradient_accumulation_steps": 4, "epochs": 4}
+    wanted |= {"learning_rate": 2e-4, "optimizer": "adamw_8bit", "max_length": 4096, "warmup_steps": 10}
+    assert config.train.model_dump(include={*wanted, "target_modules"}) == wanted | {"target_modules": ["all-linear"]}
+    assert config.data.holdout == 0.1 and tunecast.preview(config).samples[0].trained == ["b<|im_end|>"]
+    for told in (
+        "mystery. It is not supported",
+        "sample_packing. It is automatic",
+        "does not take one_cycle",
+        "datasets.format",
+    ):
+        assert told in notes and told.split()[0] in Path("qlora-tunecast.yaml").read_text()
+
+
+def test_a_llama_factory_config_finds_its_rows_and_keeps_that_tools_defaults(model):
+    Path("data").mkdir()
+    pair = {"talk": [{"from": "human", "value": "a"}], "yes": {"from": "gpt", "value": "b"}, "no": "c"}
+    Path("data/pairs.json").write_text(json.dumps([pair]))
+    columns = {"messages": "talk", "chosen": "yes", "rejected": "no"}
+    Path("data/dataset_info.json").write_text(json.dumps({"mine": {"file_name": "pairs.json", "columns": columns}}))
+    Path("dpo.yaml").write_text(
+        "model_name_or_path: org/model\nstage: dpo\nfinetuning_type: lora\nlora_target: all\npref_beta: 0.2\n"
+        "pref_loss: sigmoid\ndataset: mine\ntemplate: llama3\nmax_samples: 1000\nreport_to: none\ncutoff_len: 1024\n"
+    )
+    config, notes = started("dpo.yaml", model)
+    [phase] = config.phases
+    assert (phase.method, phase.beta, phase.learning_rate, phase.epochs, phase.max_length) == (
+        "dpo",
+        0.2,
+        5e-5,
+        3,
+        1024,
+    )
+    assert (config.train.base, config.train.rank, config.train.alpha) == ("16bit", 8, 16)
+    assert [each.trained for each in tunecast.preview(config).samples] == [["b<|im_end|>"], ["c<|im_end|>"]]
+    assert "max_samples. The nearest is train.max_steps" in notes and "Left out template." in notes
+
+
+def test_an_mlx_config_keeps_its_scale(model):
+    Path("rows").mkdir()
+    for part in ("train", "valid"):
+        tiny.write_lines(Path(f"rows/{part}.jsonl"), [{"prompt": part, "completion": "b"}])
+    Path("mlx.yaml").write_text(
+        f"model: {model}\ntrain: true\ndata: rows\niters: 60\nlora_parameters:\n  rank: 4\n  scale: 10\n"
+    )
+    config, _ = started("mlx.yaml", None)
+    assert (config.train.max_steps, config.train.alpha, config.train.train_on_prompt) == (60, 40, True)
+    assert tunecast.preview(config).held_out == 1
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("model_name_or_path: a/b\nstage: ppo\ndataset: a\n", "method is ppo"),
+        ("base_model: a/b\nadapter: lora\n", "names no dataset"),
+        ("colour: red\n", "no config of Axolotl"),
+    ],
+)
+def test_a_config_that_cannot_be_carried_over_is_refused_and_nothing_is_written(text, cause):
+    Path("a.yaml").write_text(text)
+    with pytest.raises(tunecast.InputError, match=cause):
+        write_config("a.yaml", None, None)
+    assert not Path("a-tunecast.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    "theirs, ours",
+    [
+        ("lora_target", "train.target_modules"),
+        ("pref_beta", "beta, in a phase"),
+        ("iters", "train.max_steps"),
+        ("max_samples", "train.max_steps"),
+    ],
+)
+def test_a_peers_setting_gets_our_name(theirs, ours):
+    with pytest.raises(tunecast.InputError, match=f"Did you mean {ours}"):
+        load_config({"model": "a/b", "data": {"train": "a.csv"}, "train": {theirs: 1}})
