@@ -23,3 +23,17 @@ deployments:
       name: tunecast-export
       job_variables:
         working_dir: "."
+  - name: pool
+    entrypoint: tunecast_flows.flows.trial
+    work_pool:
+      name: tunecast-train
+      job_variables:
+        working_dir: "."
+  - name: pool
+    entrypoint: tunecast_flows.flows.sweep
+    parameters:
+      trial_deployment: trial/pool
+    work_pool:
+      name: tunecast-export
+      job_variables:
+        working_dir: "."

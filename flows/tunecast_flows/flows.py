@@ -4,6 +4,7 @@ The cache is Tunecast's own store. Prefect's reports Cached for a deleted folder
 when a later task fails, and its file lock hangs after `kill -9`.
 """
 
+import contextvars
 import re
 from collections.abc import Callable
 from typing import Any
@@ -17,11 +18,12 @@ from prefect.states import Completed, Failed, State
 
 from tunecast.commands.run import execute
 from tunecast.engine.run import Request
-from tunecast.errors import TunecastError
+from tunecast.errors import StageError, TunecastError
 from tunecast.report import text, verdict
 from tunecast.results import Result
 
 CAUSE_SHOWN = 600
+TRIAL_FAILED = "The trial failed."
 outcomes: list[Result] = []
 """The results of this process's flow runs, for the command line, which also needs those of failed ones."""
 
@@ -63,6 +65,47 @@ def train_then_export(
         if not child.state.is_completed():
             return Failed(message=f"{deployment} ended as {child.state.name}: {child.state.message}")
     return Completed(message=child.state.message)
+
+
+@flow(name="sweep", persist_result=False)
+def sweep(
+    config: str,
+    overrides: list[str] | None = None,
+    minutes: float | None = None,
+    goal: str = "best",
+    trial_deployment: str | None = None,
+    at_once: int = 1,
+) -> State[Any]:
+    """Search settings, and run the winner. With `trial_deployment`, `at_once` trials run on its work pool."""
+    from tunecast.commands import sweep as sweeps
+
+    def run_trial(changes: list[str], note: str, pauses: bool, seconds: float | None) -> None:
+        parameters: Any = {"config": config, "overrides": changes, "note": note, "pauses": pauses, "seconds": seconds}
+        if trial_deployment:
+            child: Any = context.copy().run(run_deployment, trial_deployment, parameters=parameters, poll_interval=1)
+            state = child.state
+        else:
+            state = trial(**parameters, return_state=True)
+        # A trial that fails says so in its note. One that never got so far stops the sweep.
+        if not (state.is_completed() or (state.message or "").startswith(TRIAL_FAILED)):
+            raise StageError(f"A trial ended as {state.name}: {state.message} Finished trials are kept.")
+
+    context = contextvars.copy_context()
+    asked = sweeps.Sweep(config, overrides or (), minutes, goal, at_once if trial_deployment else 1)
+    return _finish(sweeps.sweep(asked, run_trial, Request(wrap=_as_task)))
+
+
+@flow(name="trial", persist_result=False)
+def trial(
+    config: str, overrides: list[str], note: str, pauses: bool = False, seconds: float | None = None
+) -> State[Any]:
+    """One trial of a sweep, which starts it. `note` is where the store keeps its outcome."""
+    from tunecast.commands.sweep.trials import run_trial
+
+    found = run_trial(Request(wrap=_as_task), config, overrides, note, pauses, seconds)
+    if found.state == "failed":
+        return Failed(message=f"{TRIAL_FAILED} {found.reason}")
+    return Completed(message="Paused." if found.score is None else f"{found.metric} is {found.score:.4f}.")
 
 
 def _as_task(label: str, work: Callable[[], bool]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tunecast import progress
 from tunecast.commands.run import execute
-from tunecast.config.load import FROM_ENVIRONMENT
+from tunecast.config.load import FROM_ENVIRONMENT, load_config
 from tunecast.engine.run import Request
 from tunecast.errors import StageError
 from tunecast.results import Result
@@ -26,6 +26,21 @@ def launch(config: str, overrides: Sequence[str], request: Request, with_prefect
     if result.ok and all(stage.status == "cached" for stage in result.stages):
         progress.say("Nothing to do: every stage is cached.")
         return result
+    name = "finetune_export" if request.may_train else "export_only"
+    return _in_prefect(name, config, overrides, request.redo, request.until)
+
+
+def launch_sweep(config: str, overrides: Sequence[str], minutes: float | None, goal: str, with_prefect: bool) -> Result:
+    import tunecast
+
+    if with_prefect:
+        # A mistake in the config needs no server.
+        load_config(config, overrides)
+        return _in_prefect("sweep", config, overrides, minutes, goal)
+    return tunecast.sweep(config, overrides, minutes=minutes, goal=goal, check=False)
+
+
+def _in_prefect(flow: str, config: str, overrides: Sequence[str], *parameters: object) -> Result:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     with contextlib.ExitStack() as stack:
         wait = None
@@ -44,8 +59,7 @@ def launch(config: str, overrides: Sequence[str], request: Request, with_prefect
         if wait:
             wait()
         stack.callback(_send_last_records)
-        flow = flows.finetune_export if request.may_train else flows.export_only
-        state = flow(config, _without_secrets(overrides), request.redo, request.until, return_state=True)
+        state = getattr(flows, flow)(config, _without_secrets(overrides), *parameters, return_state=True)
         if not flows.outcomes:
             raise StageError(f"The flow ended as {state.name}: {state.message}")
         return flows.outcomes.pop()

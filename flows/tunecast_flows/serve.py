@@ -1,4 +1,4 @@
-"""`tunecast serve`: a Prefect server with both deployments, run from the current folder."""
+"""`tunecast serve`: a Prefect server with the deployments, run from the current folder."""
 
 import contextlib
 import os
@@ -37,8 +37,8 @@ def serve(port: int | None) -> None:
             "  prefect deployment run export-only/default -p config=configs/demo.yaml "
             "-p 'overrides=[\"export.quants=[Q8_0]\"]'"
         )
-        both = [
+        deployments = [
             each.to_deployment("default", entrypoint_type=EntrypointType.MODULE_PATH)
-            for each in (flows.finetune_export, flows.export_only)
+            for each in (flows.finetune_export, flows.export_only, flows.sweep)
         ]
-        prefect.serve(*both, limit=1, print_starting_message=False, query_seconds=2)  # type: ignore[arg-type]
+        prefect.serve(*deployments, limit=1, print_starting_message=False, query_seconds=2)  # type: ignore[arg-type]

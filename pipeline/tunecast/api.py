@@ -1,5 +1,6 @@
 """The Python API. It runs the same job as the flows, without Prefect, so it works inside a notebook's event loop."""
 
+import functools
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -60,6 +61,22 @@ def export(
     `config` may also be a model's or an adapter's folder or hub id, or the id of an adapter in the store.
     """
     return _checked(execute(config, _texts(overrides), Request(may_train=False, redo=redo, until=until)), check)
+
+
+def sweep(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    minutes: float | None = None,
+    goal: str = "best",
+    check: bool = True,
+) -> Result:
+    """Search the config's `sweep` lists, or settings that Tunecast chooses, and run the winner to its files."""
+    from tunecast.commands import sweep as sweeps
+    from tunecast.commands.sweep.trials import run_trial
+
+    asked = sweeps.Sweep(config, _texts(overrides), minutes, goal)
+    return _checked(sweeps.sweep(asked, functools.partial(run_trial, Request(), config), Request()), check)
 
 
 def plan(config: ConfigSource, overrides: Overrides = ()) -> Result:

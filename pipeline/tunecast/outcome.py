@@ -173,6 +173,8 @@ class FileResult(Figures):
     role: Role = "model"
     bytes: int
     sha256: str
+    rows_per_second: float | None = None
+    """Answered one at a time in llama.cpp, on the machine that checked it."""
     bits_per_weight: float | None = None
     fallbacks: dict[str, str] = {}
     """Tensors whose width does not suit the type, with the type that each got instead."""
@@ -244,6 +246,36 @@ class AuditSummary(BaseModel):
     """All this in words."""
 
 
+class Pruning(BaseModel):
+    layers: list[int]
+    """Those that are kept, from 0."""
+    layers_before: int
+    tokens: int
+    tokens_before: int
+    parameters: int
+    parameters_before: int
+
+
+class Trial(BaseModel):
+    """One training of a sweep, scored as a file on the validation rows."""
+
+    number: int
+    settings: dict[str, Any]
+    state: Literal["finished", "stopped early", "failed", "unfinished"] = "unfinished"
+    metric: str | None = None
+    score: float | None = None
+    rows: int = 0
+    standing: Literal["best", "level", "worse"] | None = None
+    """Beside the trial with the best score. One that is level is not worse beyond noise."""
+    bytes: int | None = None
+    rows_per_second: float | None = None
+    seconds: float = 0
+    reason: str = ""
+    training: str | None = None
+    file: str | None = None
+    """Their ids in the store."""
+
+
 class Verdict(BaseModel):
     """What was measured of a training and its files. Steps return it, the store keeps it, and every view shows it."""
 
@@ -259,6 +291,7 @@ class Verdict(BaseModel):
     prompt: str | None = None
     """What the original was told as `prompted`."""
     audit: AuditSummary | None = None
+    pruning: Pruning | None = None
     phases: list[PhaseResult] = []
     files: list[FileResult] = []
     models: dict[str, Figures] = {}
@@ -291,6 +324,9 @@ class Outcome(Verdict, Findings):
     report: Path | None = None
     stages: list[StageResult] = []
     candidates: list[Candidate] = []
+    trials: list[Trial] = []
+    best: Trial | None = None
+    """The trial of a sweep that this run is of."""
     estimate: dict[str, str] = {}
     """From `plan`: what the training would take."""
 

@@ -6,11 +6,11 @@ store. A step that the config does not ask for does nothing.
 
 from tunecast.engine import Run
 from tunecast.stages.adapter import adopt
-from tunecast.stages.audit import audit_data
+from tunecast.stages.audit import Audited, audit_data
 from tunecast.stages.choose import choose
 from tunecast.stages.conflicts import refuse_conflicts
 from tunecast.stages.convert import convert, free_scratch
-from tunecast.stages.data import prepare_data
+from tunecast.stages.data import Data, prepare_data
 from tunecast.stages.fidelity import check_file, conclude
 from tunecast.stages.fit import fit
 from tunecast.stages.gate import gate
@@ -18,44 +18,31 @@ from tunecast.stages.imatrix import compute_imatrix
 from tunecast.stages.lora import export_lora
 from tunecast.stages.merge import merge
 from tunecast.stages.original import evaluate_original, try_metrics
-from tunecast.stages.phase import base_model, numbered_phases, prepare_phase, rows_to_check_on, train_phase
+from tunecast.stages.phase import Prepared, base_model, numbered_phases, prepare_phase, rows_to_check_on, train_phase
 from tunecast.stages.projector import export_projector
+from tunecast.stages.prune import prune, pruned_source
 from tunecast.stages.publish import publish
 from tunecast.stages.quantize import quantize
 from tunecast.stages.reference import record_reference
 from tunecast.stages.rehearse import rehearse
 from tunecast.stages.round_trip import parse_turns
-from tunecast.stages.source import find_source
+from tunecast.stages.source import Source, find_source
 from tunecast.stages.stamp import stamp
-from tunecast.stages.tokenizer import export_tokenizer
+from tunecast.stages.tokenizer import Tokenizer, export_tokenizer
 from tunecast.stages.train import train
+from tunecast.stages.trial import first_type, merge_as_trained, score_trial
 from tunecast.stages.tuning import assess_tuning
+from tunecast.stages.values import Pruned, Rehearsal, Tuned
 from tunecast.stages.whole import take_whole
 from tunecast.stages.yardsticks import score_yardsticks
 
 
 def pipeline(run: Run) -> None:
-    refuse_conflicts(run)
-    source = find_source(run)
-    tokenizer = export_tokenizer(run, source)
-    data = prepare_data(run, source, tokenizer)
-    phase_rows = [prepare_phase(run, phase, source, tokenizer) for phase in numbered_phases(run.config)]
-    data = data or rows_to_check_on(run, phase_rows)
-    audited = audit_data(run, source, tokenizer, data, phase_rows)
-    try_metrics(run, data)
-    rehearsal = rehearse(run, source, tokenizer, data)
-    parse_turns(run, rehearsal, data, phase_rows)
-
-    trained = train(run, source, tokenizer, data, rehearsal)
-    adopted = adopt(run, source, tokenizer, data, rehearsal)
-    whole = take_whole(run, source, tokenizer, data, rehearsal)
-    tuned = trained or adopted or whole or base_model(run, source, tokenizer, rehearsal)
-    for phase, rows in zip(numbered_phases(run.config), phase_rows, strict=True):
-        tuned = train_phase(run, phase, rows, tuned, tokenizer)
+    tuned, data, phase_rows, audited, rehearsal, pruned = _train(run)
     reference = record_reference(run, tuned, data)
-    original = evaluate_original(run, tuned, data, reference, audited)
-    yardsticks = score_yardsticks(run, tuned, original, audited)
-    baseline = assess_tuning(run, tuned, data, phase_rows, audited, reference, original, yardsticks)
+    original = evaluate_original(run, tuned, data, reference, audited, pruned)
+    yardsticks = score_yardsticks(run, tuned, original, audited, pruned)
+    baseline = assess_tuning(run, tuned, data, phase_rows, audited, reference, original, yardsticks, pruned)
 
     merged = merge(run, tuned, reference)
     projector = export_projector(run, tuned, merged)
@@ -72,3 +59,38 @@ def pipeline(run: Run) -> None:
     for each in checked:
         gate(run, each, data, baseline)
     publish(run, concluded, projector, baseline, merged, data)
+
+
+def trial(run: Run) -> None:
+    """A sweep's: the same training, and then one plain file, scored on the validation rows."""
+    tuned, data, _, audited, rehearsal, _ = _train(run)
+    f16 = convert(run, merge_as_trained(run, tuned), rehearsal)
+    file = quantize(run, first_type(run.config), f16, compute_imatrix(run, f16, data))
+    score_trial(run, file, tuned, data, audited)
+
+
+def _train(run: Run) -> tuple[Tuned, Data | None, list[Prepared], Audited | None, Rehearsal, Pruned | None]:
+    refuse_conflicts(run)
+    source = find_source(run)
+    tokenizer, data, phase_rows = _prepare(run, source)
+    if pruned := prune(run, source, tokenizer, data, phase_rows):
+        tokenizer, data, phase_rows = _prepare(run, source := pruned_source(run, pruned))
+    audited = audit_data(run, source, tokenizer, data, phase_rows)
+    try_metrics(run, data)
+    rehearsal = rehearse(run, source, tokenizer, data)
+    parse_turns(run, rehearsal, data, phase_rows)
+
+    trained = train(run, source, tokenizer, data, rehearsal)
+    adopted = adopt(run, source, tokenizer, data, rehearsal)
+    whole = take_whole(run, source, tokenizer, data, rehearsal)
+    tuned = trained or adopted or whole or base_model(run, source, tokenizer, rehearsal)
+    for phase, rows in zip(numbered_phases(run.config), phase_rows, strict=True):
+        tuned = train_phase(run, phase, rows, tuned, tokenizer)
+    return tuned, data, phase_rows, audited, rehearsal, pruned
+
+
+def _prepare(run: Run, source: Source) -> tuple[Tokenizer, Data | None, list[Prepared]]:
+    tokenizer = export_tokenizer(run, source)
+    data = prepare_data(run, source, tokenizer)
+    phase_rows = [prepare_phase(run, phase, source, tokenizer) for phase in numbered_phases(run.config)]
+    return tokenizer, data or rows_to_check_on(run, phase_rows), phase_rows

@@ -51,6 +51,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     for parser in (run, export):
         parser.add_argument("--redo", metavar="STAGE", help="run this stage again although it is cached")
         parser.add_argument("--until", metavar="STAGE", help="stop after this stage, and show the figures so far")
+    sweep = command("sweep", "try settings within a budget, and run the winner to its files")
+    sweep.add_argument(
+        "--minutes", type=float, metavar="N", help="for all trials; default: 60, or all of the config's lists"
+    )
+    sweep.add_argument(
+        "--goal", choices=("best", "smallest"), default="best", help="smallest: that is not worse than the best"
+    )
+    for parser in (run, export, sweep):
         parser.add_argument("--no-prefect", action="store_true", help="run the stages without a Prefect server")
 
     verify = command("verify", "check any GGUF, ours or not", config=False)

@@ -30,6 +30,14 @@ def run(options: Namespace) -> Reply:
 export = run
 
 
+def sweep(options: Namespace) -> Reply:
+    from tunecast_flows.launch import launch_sweep
+
+    return _reply(
+        launch_sweep(options.config, options.overrides, options.minutes, options.goal, not options.no_prefect)
+    )
+
+
 def plan(options: Namespace) -> Reply:
     from tunecast.commands.plan import plan
 

@@ -67,7 +67,7 @@ def _evaluate(run: Run, rows: str, output: Path | None, folder: Path) -> Result:
     task = audited.part(TASK) if audited else None
     eval_set = EvalSet(tokenizer, *asked, (), config.verify.max_tokens, "whole", without_loss=True, task=task)
 
-    made = {"original": evaluate_file(run, original_gguf(config, tuned), eval_set, "original")}
+    made = {"original": evaluate_file(run, original_gguf(config, tuned), eval_set, "original", bool(report.pruning))}
     for file in report.whole_files:
         gguf = dataclasses.replace(tuned, file=Content.of_file(published_file(config, report, file.quant)))
         made[file.quant] = evaluate_file(run, gguf, eval_set, file.quant, bool(config.export.chat_template))

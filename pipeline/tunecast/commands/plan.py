@@ -21,7 +21,7 @@ from tunecast.errors import TunecastError
 from tunecast.results import Result
 from tunecast.sources import tables
 from tunecast.sources.sizes import size_of
-from tunecast.stages import resources
+from tunecast.stages import prune, resources
 from tunecast.stages.source import Source, find_models
 from tunecast.stages.tokenizer import ExportTokenizer
 from tunecast.stages.values import Sizes
@@ -54,7 +54,7 @@ def _estimate(config: Config, store: Store) -> dict[str, str]:
     if counted := _count(config, source, store):
         rows, tokens, exact = counted
         held = 0 if config.data.eval else round(rows * config.data.holdout)
-        batch, kept = settings.recipe().batch_size, max(1, rows - held)
+        batch, kept = settings.recipe().batch_size, max(1, rows - held - round(rows * (config.data.validation or 0)))
         steps = settings.max_steps or math.ceil((settings.epochs or 1) * math.ceil(kept / batch))
         trained = steps * min(batch, kept) * tokens
         guessed = "" if exact else ", by their characters"
@@ -70,18 +70,20 @@ def _estimate(config: Config, store: Store) -> dict[str, str]:
         found["device"] = f"a GPU with {progress.size(max(each.memory for each in gpus))}"
     if size is None:
         return found | dict.fromkeys(("download", "disk", "memory"), "unknown: the model's size cannot be had")
-    sizes = Sizes(parameters=size.parameters, unrounded=int(size.parameters * UNROUNDED_SHARE), largest=0)
-    need, have, where, _ = resources.memory(config, sizes, source.model_type if source.model.folder else "", gpus)
+    parameters = prune.estimated_size(config, source, size.parameters)
+    sizes = Sizes(parameters=parameters, unrounded=int(parameters * UNROUNDED_SHARE), largest=0)
+    need, have, where, fix = resources.memory(config, sizes, source.model_type if source.model.folder else "", gpus)
     found["download"] = "none" if here else f"{progress.size(size.bytes)} of weights"
     found["disk"] = "; ".join(
         f"about {progress.size(need)} of the {progress.size(free)} free at {folder}"
         for folder, need, free in resources.disk(config, store, sizes, to_download=not here)
     )
-    found["memory"] = (
-        f"{progress.size(need)} of {where} for the weights, and more for a batch; there is {progress.size(have)}"
-    )
+    held_in_it = "the weights, gradients and optimizer" if settings.method else "the weights"
+    found["memory"] = f"{progress.size(need)} of {where} for {held_in_it}, and more for a batch"
+    found["memory"] += f"; there is {progress.size(have)}"
+    found["memory"] += f". That is too little. {fix}" if settings.method and need > have else ""
     if trained and not (gpus or on_mps):
-        minutes = 4 * size.parameters * trained / _products_a_second() / 60
+        minutes = (6 if settings.method else 4) * parameters * trained / _products_a_second() / 60
         found["time"] = f"roughly {max(1, round(minutes)):,} to {max(2, round(3 * minutes)):,} minutes of training"
     return found
 

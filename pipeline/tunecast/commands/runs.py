@@ -48,11 +48,8 @@ def _rank(store: Store, listed: list[dict[str, Any]]) -> None:
     groups = collections.defaultdict[tuple[str, frozenset[str]], list[tuple[float, dict[str, Any], Measures]]](list)
     for each in listed:
         each["standing"], measures = None, stored_measures(store, each["id"])
-        scored = [name for name, rows in measures.items() if rows and (name != "json" or "json_fields" not in measures)]
-        for metric in scored[:1]:
-            rows = measures[metric]
-            lower = metric == compare.LOSS or any(row.lower_is_better for row in rows.values())
-            groups[metric, frozenset(rows)].append((compare.mean(rows.values()) * (-1 if lower else 1), each, measures))
+        if metric := compare.leading(measures):
+            groups[metric, frozenset(measures[metric])].append((compare.merit(measures, metric), each, measures))
     for group in (each for each in groups.values() if len(each) > 1):
         _, best, its = max(group, key=lambda one: (one[0], -(one[1]["loss"] or 0)))
         for _, each, measures in group:
@@ -73,7 +70,9 @@ def _described(store: Store, training: Artifact, known: dict[str, records.RunRec
             {"phases": len(config["phases"]), "phase.data": f"#{own}"} if manifest.kind == TrainPhase.kind else {}
         )
         settings |= _renamed(config.get("data", {}), "", "data.") | _renamed(train, "", "train.")
-        settings |= _renamed(config.get("tokenizer", {}), "", "tokenizer.")
+        settings |= _renamed(config.get("tokenizer", {}), "", "tokenizer.") | _renamed(
+            config.get("prune") or {}, "", "prune."
+        )
         settings |= {"model": config.get("model"), "data.train": f"{recorded.dataset_place(config)} #{version}"}
         settings.pop("data.eval", None)
     found = {"id": manifest.id, "name": record and record.name, **manifest.model_dump(include={"created", "seconds"})}

@@ -42,6 +42,7 @@ ALIKE = {
 """Their settings that mean what one of ours does. One with no section is a phase's."""
 _NEAR = {
     "train.precision": "bf16 fp16 bfloat16 float16 pure_bf16 dtype torch_dtype",
+    "train.method": "full_finetuning finetuning_type fine_tune_type",
     "train.base": "load_in_4bit qlora quantization_bit quantization_method",
     "train.target_modules": "lora_target_linear lora_target_parameters",
     "train.rank, train.alpha and train.lora_dropout": "lora_parameters",
@@ -87,7 +88,7 @@ _AUTOMATIC = {
 _UNSUPPORTED = (
     "load_in_8bit label_smoothing_factor adam_beta1 adam_beta2 adam_epsilon early_stopping_patience "
     "torch_compile tf32 use_liger_kernel loftq_config init_lora_weights bias lr_scheduler_kwargs optim_args "
-    "loraplus_lr_ratio full_finetuning deepspeed num_layers ddp_timeout"
+    "loraplus_lr_ratio deepspeed num_layers ddp_timeout"
 )
 MAKERS = {
     "Axolotl": {"base_model"},

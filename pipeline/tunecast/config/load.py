@@ -148,6 +148,8 @@ def _apply(override: str, settings: dict[str, Any]) -> str | None:
         path[1] = OTHER_NAMES.get(path[1], path[1])
     if path[0] == "phases" and len(path) > 1:
         return _apply_to_phase(path, text, settings.get("phases"))
+    if path[0] == "sweep" and len(path) > 2:
+        path = ["sweep", ".".join(path[1:])]
     kind = _type_at(path[:2])
     if typing.get_origin(kind) is dict and len(path) > 2:
         path, kind = [*path[:2], ".".join(path[2:])], str
@@ -248,6 +250,8 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         holder = settings.get(section) if section else settings
         if isinstance(holder, dict) and key in holder:
             holder[key] = rule(holder[key])
+        if isinstance(swept := settings.get("sweep"), dict) and isinstance(swept.get(name), list):
+            swept[name] = list(map(rule, swept[name]))
     listed = settings.get("phases")
     phases = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
     for phase in phases:
@@ -270,7 +274,13 @@ def _missing(settings: dict[str, Any]) -> list[str]:
     # A model alone is exported as it is, unless the other settings show that a training was meant.
     train = settings.get("train")
     meant = isinstance(train, dict) and train.keys() - {"device", "max_length"}
-    if missing or meant or (data.keys() - {"system"} and not data.get("eval")):
+    if (
+        missing
+        or meant
+        or settings.get("prune")
+        or settings.get("sweep")
+        or (data.keys() - {"system"} and not data.get("eval"))
+    ):
         missing.append("data.train is missing: name a file, glob, URL or hub dataset, or set adapter")
     return missing
 

@@ -96,6 +96,10 @@ class Phase(Section):
     def over(self, train: TrainSettings) -> TrainSettings:
         """`train`'s settings hold where the phase and its method say nothing, but for how long to train."""
         own = {name: self.setting(name) for name in Phase.model_fields.keys() & TrainSettings.model_fields}
+        del own["method"]
+        if train.method and self.learning_rate is None and own["learning_rate"]:
+            # The methods' own rates are for LoRA.
+            own["learning_rate"] /= 10
         changes: dict[str, Any] = {"max_steps": None, "epochs": None, "warmup_steps": None, "keep_best": False}
         changes |= {name: value for name, value in own.items() if value is not None}
         if "optimizer" in self.model_fields_set:

@@ -1,7 +1,7 @@
 """A whole job's settings."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -13,6 +13,7 @@ from tunecast.config.sections import (
     LlamaCppSettings,
     MergeSettings,
     MetricSetting,
+    PruneSettings,
     Section,
     TokenizerSettings,
     TrainSettings,
@@ -20,6 +21,17 @@ from tunecast.config.sections import (
     as_words,
     file_name,
 )
+
+
+def _by_setting(sweep: Any, section: str = "") -> Any:
+    """Settings may be nested as in their sections, and a single value stands for a list of one."""
+    if not isinstance(sweep, dict):
+        return sweep
+    found: dict[str, Any] = {}
+    for key, value in sweep.items():
+        listed = value if isinstance(value, list) else [value]
+        found |= _by_setting(value, f"{section}{key}.") if isinstance(value, dict) else {f"{section}{key}": listed}
+    return found
 
 
 class Config(Section):
@@ -33,6 +45,8 @@ class Config(Section):
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     phases: list[Phase] = []
+    prune: PruneSettings | None = None
+    sweep: Annotated[dict[str, list[Any]] | None, BeforeValidator(_by_setting)] = None
     tokenizer: TokenizerSettings = TokenizerSettings()
     merge: MergeSettings = MergeSettings()
     export: ExportSettings = ExportSettings()
@@ -50,3 +64,7 @@ class Config(Section):
     @property
     def has_rows(self) -> bool:
         return bool(self.data.train or self.data.eval or self.phases)
+
+    @property
+    def prunes(self) -> bool:
+        return bool(self.prune and (self.prune.layers or self.prune.vocabulary))

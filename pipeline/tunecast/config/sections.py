@@ -21,6 +21,8 @@ from pydantic import (
 from tunecast.config.quants import ALIASES, AUTO, QUANTS
 
 MAX_SAMPLES = 2500
+FULL_RATE = 5e-5
+LORA_ALONE = ("rank", "alpha", "lora_dropout", "target_modules", "use_rslora", "use_dora", "modules_to_save")
 METRICS = ("exact_match", "json", "json_fields", "tool_call", "chrf", "loss")
 
 
@@ -84,6 +86,12 @@ def file_name(name: str) -> str:
     return name
 
 
+def _some_layers(count: int) -> int:
+    if count < 1:
+        raise ValueError(f"it is how many layers to keep, and {count} leaves none")
+    return count
+
+
 def _switch(value: Any) -> Any:
     """A template argument typed as `false` or `3` is that value, since to a template any text is true."""
     if isinstance(value, str) and re.fullmatch(r"true|false|-?\d+", value, re.IGNORECASE):
@@ -98,9 +106,9 @@ def optimizer_name(name: Any) -> Any:
     return "adamw_8bit" if name == "adamw_bnb_8bit" else name
 
 
-def _vision(name: Any) -> Any:
+def _unnamed(default: str) -> BeforeValidator:
     """The default has no name, so that it is in no key."""
-    return None if name == "projector" else name
+    return BeforeValidator(lambda name: None if name == default else name)
 
 
 Optimizer = Literal["adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "adafactor", "sgd"]
@@ -144,6 +152,7 @@ class DataSettings(Section):
     image: str | None = None
     image_size: Annotated[int, Field(ge=16, le=8192)] | None = None
     holdout: Fraction = 0.05
+    validation: Annotated[float, Field(gt=0, le=0.5)] | None = None
     bad_rows: Literal["drop", "stop"] = "drop"
 
     @model_validator(mode="after")
@@ -158,6 +167,7 @@ class DataSettings(Section):
 class Recipe(Section):
     """The training settings that change the adapter, and so key it."""
 
+    method: Annotated[Literal["lora", "full"] | None, _unnamed("lora")] = None
     base: Literal["nf4", "16bit"] = "nf4"
     double_quant: bool = False
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
@@ -182,7 +192,7 @@ class Recipe(Section):
     optimizer: Annotated[Optimizer | None, BeforeValidator(optimizer_name)] = None
     neftune_noise_alpha: Annotated[float, Field(ge=0)] | None = None
     keep_best: bool = False
-    vision: Annotated[Literal["none", "all"] | None, BeforeValidator(_vision)] = None
+    vision: Annotated[Literal["none", "all"] | None, _unnamed("projector")] = None
 
     def in_passes_of(self, rows: int) -> "Recipe":
         return self.model_copy(update={"batch_size": rows, "gradient_accumulation_steps": self.batch_size // rows})
@@ -216,28 +226,50 @@ class TrainSettings(Recipe, Machine):
             raise ValueError("train.node_rank must be below train.nodes")
         if self.fsdp and self.processes * self.nodes == 1:
             raise ValueError("train.fsdp shards a model over several GPUs: set train.processes to their number")
+        if self.fsdp and self.method:
+            raise ValueError("train.fsdp shards the base of a LoRA, and cannot go with train.method=full")
         if self.keep_best and self.eval_steps == 0:
             raise ValueError("train.keep_best cannot go with train.eval_steps=0, which leaves nothing to go by")
         return self
 
+    @property
+    def form(self) -> Literal["nf4", "16bit"]:
+        """That of the base in training."""
+        return "16bit" if self.method else self.base
+
     def recipe(self) -> Recipe:
-        """Settings that train the same adapter give the same recipe, whose `batch_size` is the effective one."""
-        return Recipe.model_validate(
-            self.model_dump(include=set(Recipe.model_fields))
-            | {
-                "batch_size": self.batch_size * self.gradient_accumulation_steps,
-                "gradient_accumulation_steps": 1,
-                "epochs": None if self.max_steps else self.epochs or 1,
-                "warmup_ratio": self.warmup_ratio if self.warmup_steps is None else 0,
-                "double_quant": self.double_quant and self.base == "nf4",
-                "neftune_noise_alpha": self.neftune_noise_alpha or None,
-                "target_modules": sorted(set(self.target_modules)),
-                "modules_to_save": sorted(set(self.modules_to_save)),
-            }
-        )
+        """Settings that train the same model give the same recipe, whose `batch_size` is the effective one."""
+        settings = self.model_dump(include=set(Recipe.model_fields)) | {
+            "base": self.form,
+            "batch_size": self.batch_size * self.gradient_accumulation_steps,
+            "gradient_accumulation_steps": 1,
+            "epochs": None if self.max_steps else self.epochs or 1,
+            "warmup_ratio": self.warmup_ratio if self.warmup_steps is None else 0,
+            "double_quant": self.double_quant and self.form == "nf4",
+            "neftune_noise_alpha": self.neftune_noise_alpha or None,
+            "target_modules": sorted(set(self.target_modules)),
+            "modules_to_save": sorted(set(self.modules_to_save)),
+        }
+        if self.method:
+            settings = {name: value for name, value in settings.items() if name not in LORA_ALONE}
+            settings |= {} if "learning_rate" in self.model_fields_set else {"learning_rate": FULL_RATE}
+        return Recipe.model_validate(settings)
 
     def machine(self) -> Machine:
         return Machine(**self.model_dump(include=set(Machine.model_fields)))
+
+
+class PruneSettings(Section):
+    layers: Annotated[int, AfterValidator(_some_layers)] | None = None
+    vocabulary: bool = False
+    label_tokens: bool = False
+    choose: Literal["measured", "first"] = "measured"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.label_tokens and not self.vocabulary:
+            raise ValueError("prune.label_tokens changes the vocabulary, so it needs prune.vocabulary=true")
+        return self
 
 
 class TokenizerSettings(Section):

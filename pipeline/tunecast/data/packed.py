@@ -44,6 +44,11 @@ class Packed:
         self.tokens = len(self._ids)
         self.longest = int(numpy.diff(self._ends.astype("int64"), prepend=0).max())
 
+    def vocabulary(self) -> set[int]:
+        import numpy
+
+        return {token % TRAINED for token in numpy.unique(self._ids).tolist()}
+
     def __len__(self) -> int:
         return len(self._ends)
 

@@ -1,10 +1,11 @@
 """Takes a stage, and returns its artifact: from the store when it is there, by running the stage otherwise."""
 
 import contextlib
+import math
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tunecast import progress
@@ -54,6 +55,16 @@ class Rebuilt(Exception):
 
 
 @dataclass(frozen=True)
+class Pause:
+    """When a training is to stop with a checkpoint, so that its caller can decide whether it goes on."""
+
+    share: float | None = None
+    """Of its steps. It pauses at the first held-out loss from there on."""
+    deadline: float = math.inf
+    """By `time.time()`."""
+
+
+@dataclass(frozen=True)
 class Request:
     """How the user asked for the job, beyond its config."""
 
@@ -63,6 +74,9 @@ class Request:
     adapter_id: str | None = None
     """Holds an export to one adapter in the store, whatever has become of its dataset."""
     only_cached: bool = False
+    pause: Pause = Pause()
+    known: dict[str, Any] = field(default_factory=dict)
+    """Fields that the result has from the start."""
     wrap: Wrap = lambda label, work: work()
 
 
@@ -75,7 +89,7 @@ class Run:
     def __init__(self, config: Config, request: Request) -> None:
         self.config, self.request = config, request
         self.store, self.tools = Store(read_only=not self.works), Tools(config.llamacpp)
-        self.result = Result(name=config.name)
+        self.result = Result(name=config.name, **request.known)
         """For the caller. Steps add to it through `show`, `warn` and `add_checks`, and never read it."""
         self.found_release = output.release_in(config.output)
         """What the output folder held when the run began."""

@@ -155,3 +155,16 @@ def worst(words: Iterable[Tuning]) -> Tuning:
 def dropped(comparisons: Sequence[Comparison]) -> list[Comparison]:
     """The task metrics that fell beyond noise. A file's loss is left to its KL, which has a stated line."""
     return [each for each in comparisons if each.finding == "worse" and each.metric != LOSS]
+
+
+def leading(measures: Measures) -> str | None:
+    """The measure that models are ranked by."""
+    return next(
+        (name for name, rows in measures.items() if rows and (name != "json" or "json_fields" not in measures)), None
+    )
+
+
+def merit(measures: Measures, metric: str) -> float:
+    """Its mean, negated where lower is better."""
+    rows = measures[metric].values()
+    return mean(rows) * (-1 if metric == LOSS or any(row.lower_is_better for row in rows) else 1)

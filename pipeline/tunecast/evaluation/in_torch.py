@@ -81,7 +81,8 @@ class TorchBackend:
         self._shared: SharedPrefix | None = None
         self._loaded: Any = None
         self._adapted: Any = None
-        self._adapter_on = True
+        self._tuning_on, self._other = True, None
+        self._has_room_for_two = 12 * sum(each.numel() for each in shape.parameters()) < self.device.free_memory()
         self.out_of_time = False
 
     @property
@@ -101,10 +102,21 @@ class TorchBackend:
         return self._decode(ids)
 
     @contextlib.contextmanager
-    def adapter_off(self) -> Iterator[None]:
-        self._adapter_on = False
+    def tuning_off(self) -> Iterator[None]:
+        self._switch(False)
         yield
-        self._adapter_on = True
+        self._switch(True)
+
+    def _switch(self, on: bool) -> None:
+        self._tuning_on = on
+        if self._model.weights:
+            # Tuned weights and the base's are two models. Both stay loaded only where memory is plentiful.
+            self._loaded, self._other = self._other, self._loaded if self._has_room_for_two else None
+            gc.collect()
+            hardware.release_gpu_memory()
+
+    def loaded(self) -> Any:
+        return self._on_a_device_that_works(lambda model: model)
 
     def logprobs(self, queries: Sequence[Query]) -> Iterator[Logprobs]:
         rows = [Tokens.of(each.example.prompt_ids, each.along) for each in queries]
@@ -139,7 +151,7 @@ class TorchBackend:
         while True:
             try:
                 model = self._loaded or self._load()
-                off = self._adapted and not self._adapter_on
+                off = self._adapted and not self._tuning_on
                 with self._adapted.disable_adapter() if off else contextlib.nullcontext():
                     return work(model)
             except (RuntimeError, NotANumber) as error:
@@ -149,11 +161,11 @@ class TorchBackend:
                     raise
                 cause = "gives NaN" if isinstance(error, NotANumber) else "runs out of memory"
                 progress.say(f"  The model {cause} on {self._placements.pop(0)}. Trying {self._placements[0]}.")
-            model = self._loaded = self._adapted = self._shared = None
+            model = self._loaded = self._other = self._adapted = self._shared = None
             hardware.release_gpu_memory()
 
     def _load(self) -> Any:
-        base, adapter = self._model.base, self._model.adapter
+        base, adapter = self._model.under_adapter if self._tuning_on else self._model.base, self._model.adapter
         if self._has_gpu and not self.device.is_gpu:
             progress.say("  The model does not run on the GPU, so it is scored on the CPU, which is far slower.")
         if self.slow:

@@ -1,5 +1,6 @@
 """What is known of a model without loading it."""
 
+import dataclasses
 import json
 import re
 from dataclasses import dataclass
@@ -45,11 +46,22 @@ class Model:
     vocab_size: Annotated[int, KeyedAs("rows")]
     """The embedding's rows, which new tokens may add to."""
     adapter: Content | None = None
+    weights: Content | None = None
+    """A model's folder with all of its weights tuned, which takes the base's place."""
+
+    @property
+    def tuning(self) -> Content | None:
+        return self.adapter or self.weights
+
+    @property
+    def under_adapter(self) -> Base:
+        """What is loaded before any adapter."""
+        return dataclasses.replace(self.base, weights=self.weights) if self.weights else self.base
 
     def on(self, base: Base) -> "Model":
-        return Model(base, self.vocab_size, self.adapter)
+        return dataclasses.replace(self, base=base)
 
-    def without_adapter(self) -> "Model":
+    def untuned(self) -> "Model":
         return Model(self.base, self.vocab_size)
 
 

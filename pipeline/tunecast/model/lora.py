@@ -18,24 +18,29 @@ UNLEARNED_BELOW = 0.2
 """A token whose embedding is shorter than this part of the median was never seen in pre-training."""
 
 
-def attach(model: Any, recipe: Recipe, new_tokens: Mapping[int, Sequence[int]], markers: Sequence[int]) -> Any:
-    """`new_tokens` maps each token to train to the old tokens that it starts from. `markers` are the special
-    tokens in the training rows."""
+def start_tokens(model: Any, new_tokens: Mapping[int, Sequence[int]], markers: Sequence[int]) -> list[int]:
+    """Gives the tokens that the base has not learned their first values, and returns them.
+
+    `new_tokens` maps each token to the old tokens that it starts from. `markers` are the training rows' special ones.
+    """
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     lengths = torch.linalg.vector_norm(embedding.weight, dim=1).float()
     unlearned = [token for token in markers if lengths[token] < UNLEARNED_BELOW * lengths.median()]
     starts = {**dict.fromkeys(unlearned, ()), **new_tokens}
-    names = {module: name for name, module in model.named_modules()}
-    tables = {
-        names[table]: table.weight for table in ([embedding] if head.weight is embedding.weight else [embedding, head])
-    }
-    for table in tables.values():
+    for table in {embedding.weight, head.weight}:
         for token, pieces in starts.items():
             table.data[token] = table.data[list(pieces) or slice(None)].mean(0, dtype=torch.float32)
+    return sorted(starts)
+
+
+def attach(model: Any, recipe: Recipe, new_tokens: Mapping[int, Sequence[int]], markers: Sequence[int]) -> Any:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    starts, names = start_tokens(model, new_tokens, markers), {module: name for name, module in model.named_modules()}
+    tables = [names[table] for table in ([embedding] if head.weight is embedding.weight else [embedding, head])]
     listed = [*recipe.modules_to_save, *recipe.target_modules]
     if starts and any(names[embedding].endswith(name) for name in recipe.target_modules):
         raise InputError("New tokens cannot be trained under a LoRA embedding. Move it to train.modules_to_save.")
-    by_row = {name: sorted(starts) for name in tables if starts and not any(map(name.endswith, listed))}
+    by_row = {name: starts for name in tables if starts and not any(map(name.endswith, listed))}
     return _precise(with_lora(model, recipe, by_row or None))
 
 
@@ -76,11 +81,16 @@ def _refuse_unknown(model: Any, recipe: Recipe) -> None:
                 raise InputError(f"train.{setting} names {name}, which the model lacks. It has: {', '.join(leaves)}.")
 
 
-def _left_alone(model: Any, vision: str | None) -> str | None:
-    """Text never reaches a tower, and Mamba's kernels read two of its layers' weights without calling them."""
+def frozen_towers(model: Any, vision: str | None) -> list[str]:
+    """Patterns for the names that are not trained. Text never reaches a tower."""
     trained = {None: vision_inputs.PROJECTOR, "all": f"{vision_inputs.PROJECTOR}|{vision_inputs.TOWER}"}.get(vision)
     unless = f"(?!.*({trained}))" if trained and hasattr(model, "image_processor") else ""
-    patterns = [rf"{unless}{re.escape(name)}\..*" for name in loading.towers(model)]
+    return [rf"{unless}{re.escape(name)}\..*" for name in loading.towers(model)]
+
+
+def _left_alone(model: Any, vision: str | None) -> str | None:
+    """Mamba's kernels read two of its layers' weights without calling them."""
+    patterns = frozen_towers(model, vision)
     for name, module in model.named_modules():
         if "Mamba" in type(module).__name__ and hasattr(module, "conv1d"):
             patterns.append(rf"{re.escape(name)}\.(out_proj|dt_proj)")

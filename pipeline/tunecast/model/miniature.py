@@ -43,25 +43,35 @@ def shrunken(folder: Path, trust_remote_code: bool) -> dict[str, Any]:
     model, own = loading.skeleton(folder, trust_remote_code, whole=True), read_settings(folder / "config.json")
     own = {key: value for key, value in own.items() if key not in ("quantization_config", "quantization")}
     text = model.config.get_text_config()
-    return _section(own, model.config, text, _depth(model, text))
+    return _section(own, model.config, text, _depth(model))
 
 
-def _depth(model: Any, text: Any) -> int:
-    """The fewest first layers that hold every kind, by their parameters and by the config's lists."""
-    count = text.num_hidden_layers
+def text_layers(model: Any) -> list[Any]:
     towers = {module for name in loading.towers(model) for module in model.get_submodule(name).modules()}
-    layers = [layer for layer in by_layer.layers_of(model) if layer not in towers]
+    return [layer for layer in by_layer.layers_of(model) if layer not in towers]
+
+
+def layer_kinds(model: Any) -> list[str]:
+    """Equal for layers that have the same parameters, and the same entries in the config's lists."""
+    text, layers = model.config.get_text_config(), text_layers(model)
+    count = text.num_hidden_layers
     lists = [each for each in text.to_dict().values() if isinstance(each, list) and len(each) == count]
     if len(layers) == count:
         lists.append([[(name, each.shape) for name, each in layer.named_parameters()] for layer in layers])
-    kinds = [repr([each[at] for each in lists]) for at in range(count)]
-    return int(min(count, max(2, max(map(kinds.index, kinds)) + 1)))
+    return [repr([each[at] for each in lists]) for at in range(count)]
+
+
+def _depth(model: Any) -> int:
+    """The fewest first layers that hold every kind."""
+    kinds = layer_kinds(model)
+    return min(len(kinds), max(2, max(map(kinds.index, kinds)) + 1))
 
 
 def _section(own: dict[str, Any], config: Any, text: Any, depth: int) -> dict[str, Any]:
     """A setting that `own` leaves to its default is written only where it has to shrink."""
     full = {key: value for key, value in config.to_dict().items() if isinstance(value, int)} | own
-    small = _narrowed(full) | _shortened(full, depth if config is text else 1)
+    narrowed = _narrowed(full)
+    small = narrowed | shortened(full | narrowed, depth if config is text else 1)
     for key in config.sub_configs:
         if (inner := getattr(config, key, None)) is not None:
             small[key] = _section(own.get(key) or inner.to_dict(), inner, text, depth)
@@ -115,10 +125,10 @@ def _narrowed(full: dict[str, Any]) -> dict[str, Any]:
     return small
 
 
-def _shortened(full: dict[str, Any], depth: int) -> dict[str, Any]:
+def shortened(full: dict[str, Any], depth: int) -> dict[str, Any]:
+    """The settings that change when only the first `depth` layers are left."""
     count, small = _first(full, _LAYERS), dict[str, Any]()
-    narrowed = full | _narrowed(full)
-    for key, value in narrowed.items() if count else ():
+    for key, value in full.items() if count else ():
         if _LAYERS.fullmatch(key):
             small[key] = depth
         elif isinstance(value, list) and _LAYER_NUMBERS.fullmatch(key):

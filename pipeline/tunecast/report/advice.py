@@ -48,8 +48,10 @@ def _to_mend(verdict: Verdict, config: Config, yardstick: str) -> Iterator[str]:
         yield "check that data.prompt holds what decides the answer. Nothing in the prompts tells the labels apart."
     if verdict.leaked and not verdict.models["trained"].rows:
         yield "hold out rows that are not trained on. Unset data.eval, or name another file there."
+    if verdict.tuning == "hurt" and verdict.pruning and yardstick in ("original", "prompted"):
+        yield "keep more layers, or train for longer. The whole original does better than this pruned model."
     if verdict.tuning == "hurt" and yardstick == "original" and not verdict.phases and not config.adapter:
-        unrounded = ", or set train.base=16bit" if config.train.base == "nf4" else ""
+        unrounded = ", or set train.base=16bit" if config.train.form == "nf4" else ""
         yield f"lower train.learning_rate{unrounded}. The original is the better model."
 
 

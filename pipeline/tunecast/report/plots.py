@@ -1,9 +1,12 @@
 """Small SVG plots, so that the report needs no script and no plotting library."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from markupsafe import Markup
+
+from tunecast.outcome import Outcome
+from tunecast.report import verdict
 
 Point = tuple[float, float]
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 420, 250, 54, 18, 26, 40
@@ -81,18 +84,42 @@ def size_against_quality(points: Sequence[tuple[str, float, float, bool]]) -> Ma
     sizes = [size for _, size, _, _ in points]
     ys = [float(power) for power in range(math.floor(min(logs) - 0.1), math.ceil(max(logs) + 0.1) + 1)]
     parts, place = _frame(_ticks(min(sizes) * 0.93, max(sizes) * 1.07), ys, ("size in MB", "KL, lower is better"), True)
-    taken: list[Point] = []
-    for (name, size, _, published), log in sorted(zip(points, logs, strict=True), key=lambda each: not each[0][3]):
-        (x, y), style = place((size, log)), "c0" if published else "faint"
-        parts.append(
-            Markup('<circle class="{}" cx="{:.0f}" cy="{:.0f}" r="4"><title>{}</title></circle>').format(
-                style, x, y, name
-            )
+    placed = [
+        (name, place((size, log)), published) for (name, size, _, published), log in zip(points, logs, strict=True)
+    ]
+    return _svg([*parts, *_named_points(placed, 80)], "File size against KL divergence")
+
+
+def trials(result: Outcome) -> list[Markup]:
+    """The score of each finished trial against its size, and against its speed."""
+    found, done = [], [each for each in result.trials if each.score is not None]
+    metric = next((each.metric or "" for each in done), "")
+    scale, unit = (100, ", %") if metric in verdict.SHARES else (1, "")
+    ys = [scale * (each.score or 0) for each in done]
+    across = {
+        "size in MB": [(each.bytes or 0) / 1e6 for each in done],
+        "rows a second": [each.rows_per_second or 0 for each in done],
+    }
+    for label, xs in across.items() if done else ():
+        parts, place = _frame(
+            _ticks(0, max(xs) * 1.05), _ticks(min(ys), max(ys)), (label, verdict.name(metric) + unit), False
         )
-        if not any(abs(x - other_x) < 80 and abs(y - other_y) < 12 for other_x, other_y in taken):
-            leftwards = x > WIDTH * 0.75
-            parts.append(
-                _TEXT.format(x + (-8 if leftwards else 8), y + 4, "end" if leftwards else "start", style, name)
-            )
+        placed = [
+            (str(each.number), place(point), bool(result.best and each.number == result.best.number))
+            for each, point in zip(done, zip(xs, ys, strict=True), strict=True)
+        ]
+        found.append(_svg([*parts, *_named_points(placed, 16)], f"Trials: {verdict.name(metric)} against {label}"))
+    return found
+
+
+def _named_points(points: Sequence[tuple[str, Point, bool]], name_width: int) -> Iterator[Markup]:
+    """The chosen ones stand out, and are named first."""
+    taken: list[Point] = []
+    for name, (x, y), chosen in sorted(points, key=lambda each: not each[2]):
+        style, leftwards = "c0" if chosen else "faint", x > WIDTH * 0.75
+        yield Markup('<circle class="{}" cx="{:.0f}" cy="{:.0f}" r="4"><title>{}</title></circle>').format(
+            style, x, y, name
+        )
+        if not any(abs(x - other_x) < name_width and abs(y - other_y) < 12 for other_x, other_y in taken):
+            yield _TEXT.format(x + (-8 if leftwards else 8), y + 4, "end" if leftwards else "start", style, name)
             taken.append((x, y))
-    return _svg(parts, "File size against KL divergence")

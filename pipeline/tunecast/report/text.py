@@ -17,7 +17,7 @@ MODEL_NAMES = {
     "simple": "no language model",
     "imported": "adapter as it came",
     "last_release": "last release",
-    "base": "base, adapter off",
+    "base": "base, before training",
     "trained": "as trained",
     "merged": "merged onto original",
 }
@@ -45,17 +45,18 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 def figure_rows(result: Outcome) -> list[list[str]]:
     """A column that no model has a figure for is left out."""
     named: list[tuple[list[str], Figures]] = [
-        ([label, "", ""], result.models[name]) for name, label in MODEL_NAMES.items() if name in result.models
+        ([label, "", "", ""], result.models[name]) for name, label in MODEL_NAMES.items() if name in result.models
     ]
     for file in result.files:
         name = file.path.name if file.path.name != "model.gguf" else file.quant
         bits = f"{file.bits_per_weight:.2f}" if file.bits_per_weight else ""
-        named.append(([name, progress.size(file.bytes), bits], file))
+        named.append(([name, progress.size(file.bytes), _speed(file.rows_per_second), bits], file))
     metrics = [name for name in {name: 0 for _, each in named for name in each.metrics} if name != "loss"]
     rows = [
         [
             "Model",
             "Size",
+            "Rows/s",
             "Bits/weight",
             *(verdict.title(name) for name in metrics),
             "Loss",
@@ -70,6 +71,43 @@ def figure_rows(result: Outcome) -> list[list[str]]:
         rows.append(cells + ["-" if value is None else format(value, form) for value, form in forms])
     filled = [at for at in range(len(rows[0])) if any(row[at].strip("-") for row in rows[1:])]
     return [[row[at] for at in filled] for row in rows]
+
+
+def _speed(rows_per_second: float | None) -> str:
+    return f"{rows_per_second:g}" if rows_per_second else ""
+
+
+def trial_rows(result: Outcome) -> list[list[str]]:
+    """Only the settings in which trials differ."""
+    keys = [
+        key for key in result.trials[0].settings if len({repr(each.settings.get(key)) for each in result.trials}) > 1
+    ]
+    metric = next((each.metric for each in result.trials if each.metric), "score")
+    rows = [["Trial", *keys, verdict.title(metric), "Size", "Rows/s", "Time", ""]]
+    for each in result.trials:
+        values = [_setting(each.settings.get(key)) for key in keys]
+        scored = [
+            "-" if each.score is None else verdict.value(metric, each.score),
+            progress.size(each.bytes) if each.bytes else "",
+        ]
+        chosen = "chosen" if result.best and each.number == result.best.number else None
+        said = ", ".join(filter(None, [each.standing or each.state, chosen, each.reason[:80]]))
+        rows.append([str(each.number), *values, *scored, _speed(each.rows_per_second), f"{each.seconds:.0f} s", said])
+    return rows
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_setting, value))
+    return "-" if value is None else f"{value:g}" if isinstance(value, float) else " ".join(str(value).split())[-40:]
+
+
+def on_trials(result: Outcome) -> str:
+    rows = max(each.rows for each in result.trials)
+    return (
+        f"Trials are scored as unfitted files on {rows:,} validation rows, which are neither trained on nor reported. "
+        "A trial is level when it is not worse than the best beyond noise."
+    )
 
 
 def _wrapped(lines: Iterable[str], bullet: str = "") -> str:
@@ -163,6 +201,7 @@ def summary(result: Outcome) -> str:
     parts = [_wrapped(each.text for each in verdict.statements(result))]
     if result.models or any(file.kl is not None for file in result.files):
         parts.append(table(figure_rows(result)) + (f"\n{_wrapped([LEGEND])}" if result.stages else ""))
+    parts += [f"{table(trial_rows(result))}\n{_wrapped([on_trials(result)])}"] if result.trials else []
     parts.append(_wrapped([*weak_spots(result), *details(result)], "- "))
     parts += map(example, worst_first(result)[:1] if result.stages else result.answers[:3])
     parts += [table([[name.capitalize(), said] for name, said in result.estimate.items()])] if result.estimate else []

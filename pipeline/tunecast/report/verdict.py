@@ -3,7 +3,17 @@
 from collections.abc import Sequence
 
 from tunecast import progress
-from tunecast.outcome import Comparison, Degenerate, Figures, FileResult, Outcome, PhaseResult, Statement, Verdict
+from tunecast.outcome import (
+    Comparison,
+    Degenerate,
+    Figures,
+    FileResult,
+    Outcome,
+    PhaseResult,
+    Pruning,
+    Statement,
+    Verdict,
+)
 
 SHARES = {"exact_match": "exact match", "json": "valid JSON", "json_fields": "JSON fields", "tool_call": "tool calls"}
 SHARES |= {"preferred": "preference accuracy", "well_formed": "well-formed answers"}
@@ -17,7 +27,7 @@ YARDSTICKS = {
     "last_release": "the last release",
 }
 BAD = ("beaten", "hurt", "degenerate", "degraded", "unsound")
-OPEN = ("unclear", "unmeasured", "close")
+OPEN = ("unclear", "unmeasured", "close", "pruned")
 UNSAID = {"json_fields": "json", "preferred": "margin"}
 """Beside the first measure, plain words leave out the second."""
 MANY_FLAWS = 0.1
@@ -120,6 +130,19 @@ def on_raw_text(statement: Statement) -> None:
     """Loss is all that can be measured on it."""
     statement.text = statement.text.replace("Tuning helped:", "Tuning helped only in predicting this text:")
     statement.text += " Raw text teaches its wording, and not how to answer questions about it."
+
+
+def on_pruning(found: Pruning) -> Statement:
+    kept = [f"{len(found.layers)} of its {found.layers_before} layers"] * (len(found.layers) < found.layers_before)
+    kept += [f"{found.tokens:,} of its {found.tokens_before:,} tokens"] * (found.tokens < found.tokens_before)
+    sizes = f"{found.parameters / 1e6:,.1f}M parameters of {found.parameters_before / 1e6:,.1f}M"
+    which = f" The layers are {', '.join(map(str, found.layers))}." * (len(found.layers) < found.layers_before)
+    return Statement(
+        about="pruning",
+        word="pruned",
+        text=f"The model is now good for this task only: it was pruned to {' and '.join(kept) or 'all that it had'}.",
+        detail=f"It has {sizes}.{which} The yardsticks are the whole original.",
+    )
 
 
 def on_beaten(yardstick: str, comparisons: Sequence[Comparison], who: str, ours: str = "the tuned model") -> Statement:

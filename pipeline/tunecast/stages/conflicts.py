@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 
 from tunecast.config.quants import AUTO, QUANTS
+from tunecast.config.schema import Config
 from tunecast.config.sections import METRICS
 from tunecast.engine import Run, step
 from tunecast.errors import InputError
@@ -31,6 +32,7 @@ def refuse_conflicts(run: Run) -> None:
         raise InputError(f"{asked} is for an adapter, and a whole model has none. Set adapter, or data.train.")
     if config.whole and "helped" in config.verify.require:
         raise InputError("verify.require asks for helped, but a whole model has no original to be compared with.")
+    _refuse_for_whole_weights(config)
     if config.phases and (config.train.fsdp or config.train.nodes > 1):
         raise InputError("Phases run on one machine, without train.fsdp. Train first, and add the phases afterwards.")
     grown = config.tokenizer.add_tokens or config.tokenizer.add_special_tokens
@@ -57,3 +59,14 @@ def refuse_conflicts(run: Run) -> None:
     gate.check_settings(config)
     if unused := resources.unused_gpu(config):
         run.tell(unused)
+
+
+def _refuse_for_whole_weights(config: Config) -> None:
+    """Full tuning leaves no adapter, and an adapter on a pruned model fits no other base."""
+    for setting, is_set in (("train.method=full", config.train.method), ("prune", config.prunes)):
+        others = {"adapter": config.adapter, "export.lora": config.export.lora, "merge.original": config.merge.original}
+        others |= {"merge.onto": config.merge.onto != "trained"} if setting != "prune" else {}
+        if is_set and (clash := next(filter(others.get, others), None)):
+            raise InputError(f"{setting} cannot go with {clash}, which is for an adapter on the model as it came.")
+    if config.prunes and not config.data.train:
+        raise InputError("A pruned model has to be trained before it works. Set data.train.")

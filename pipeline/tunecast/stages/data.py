@@ -36,7 +36,7 @@ from tunecast.vision.image_store import ImageStore
 HELD_OUT_KEPT = 2 * MAX_SAMPLES
 TEXTS_KEPT = 20_000
 STAND_INS = 64
-IMAGES, TURNS = "images", "turns.jsonl"
+IMAGES, TURNS, VALIDATION = "images", "turns.jsonl", "validation.jsonl"
 READING = 2
 """Raised when some rows are read differently. Stored rows are then read again, and keep their key if they are alike."""
 CURVE_ROWS = 64
@@ -63,6 +63,8 @@ class DataFacts(Facts):
     turns: int = 0
     """The lines of `turns.jsonl`."""
     reading: int = 1
+    validation: int = 0
+    """The lines of `validation.jsonl`."""
 
 
 Data = Made[DataFacts]
@@ -74,13 +76,14 @@ def prepare_data(run: Run, source: Source, tokenizer: Tokenizer) -> Data | None:
     if (record := source.recorded) and "data" in record.artifacts:
         place, day = recorded.dataset_place(record.config), record.created[:10]
         run.tell(f"The dataset is not here, so the rows that {record.name} read from {place} on {day} are used.")
-        return run.adopt(PrepareData, record.artifacts["data"])
+        whole = run.config.prunes and not source.pruning
+        return run.adopt(PrepareData, record.artifacts["whole data" if whole else "data"])
     settings, columns, images = run.config.data, Columns.of(run.config.data), None
     if source.has_vision or settings.image:
         here = [each for each in (*source.train, *source.eval) if each.file.digest != UNKNOWN]
         images = pictures.survey(here, Shapes(columns))
-    if images and (run.config.gate or run.config.export.lora or run.config.phases):
-        raise InputError("A gate, export.lora and phases take no images. Take them out of the config.")
+    if images and (run.config.gate or run.config.export.lora or run.config.phases or run.config.prunes):
+        raise InputError("A gate, export.lora, prune and phases take no images. Take them out of the config.")
     return obtain_rows(
         run,
         PrepareData(
@@ -92,6 +95,7 @@ def prepare_data(run: Run, source: Source, tokenizer: Tokenizer) -> Data | None:
             max_length=run.config.train.max_length,
             strict=settings.bad_rows == "stop",
             train_on_prompt=run.config.train.train_on_prompt,
+            validation=settings.validation,
             images=images,
             image_processor=source.image_processor(run.config, tokenizer.path / "tokenizer", Path())
             if images
@@ -124,6 +128,10 @@ def obtain_rows(run: Run, stage: Any) -> Data:
     if found.trains:
         run.tell(f"{said} So it trains again. The earlier adapter stays in the store, where `tunecast runs` lists it.")
     return run.obtain(mended)
+
+
+def rows_to_choose_on(data: Data) -> Content:
+    return data.part(VALIDATION if data.facts.validation else "held_out.jsonl")
 
 
 def dataset_of(config: Config, train: tuple[DataFile, ...], held_out: tuple[DataFile, ...]) -> Dataset:
@@ -173,6 +181,7 @@ class PrepareRows:
     strict: bool
     reading: int | None = dataclasses.field(default=None, kw_only=True)
     """Set where an earlier reading of the same files, which gave other rows, holds the plain key."""
+    validation: float | None = dataclasses.field(default=None, kw_only=True)
 
     def training_rows(self, walk: Walk) -> Iterable[Row]:
         """With the held-out slice among them."""
@@ -180,7 +189,7 @@ class PrepareRows:
 
     def write(self, walk: Walk, out: Path, take: Take, holdout: str) -> tuple[DataFacts, list[dict[str, Any]]]:
         """Also returns the examples for the checks: the held-out ones or, with none, some that are trained on."""
-        held_out, stand_ins = Shuffled(HELD_OUT_KEPT), Shuffled(STAND_INS)
+        held_out, stand_ins, validation = Shuffled(HELD_OUT_KEPT), Shuffled(STAND_INS), Shuffled(MAX_SAMPLES)
         stops, markers, longest, kinds = set[int](), set[int](), 0, TurnKinds(walk.chat)
         for row in walk.rows(self.eval) if self.eval else ():
             held_out.add(row)
@@ -190,6 +199,9 @@ class PrepareRows:
                 stops |= row.encoded.stops
                 if row.in_slice(self.holdout or 0):
                     held_out.add(row)
+                    continue
+                if row.in_slice((self.holdout or 0) + (self.validation or 0)):
+                    validation.add(row)
                     continue
                 stand_ins.add(row)
                 if row.encoded.example["answer_ids"]:
@@ -206,6 +218,8 @@ class PrepareRows:
         special = sorted(each for each in markers if walk.chat.added[each]["special"])
         files.write_json(out / "train" / "markers.json", special)
         files.write_json(out / "dropped.json", [row.model_dump() for row in walk.dropped])
+        if validation.count:
+            write_lines(out / VALIDATION, validation.examples())
         write_lines(out / TURNS, turns := kinds.lines())
         examples = held_out.examples() or stand_ins.examples()
         lengths = [len(each["prompt_ids"]) + (len(each["answer_ids"]) or OWN_ANSWER_TOKENS) for each in examples[:200]]
@@ -218,6 +232,7 @@ class PrepareRows:
             stops=sorted(stops),
             turns=len(turns),
             reading=READING,
+            validation=min(MAX_SAMPLES, validation.count),
             warnings=walk.warnings(),
         )
         return facts, examples

@@ -128,9 +128,9 @@ class EvaluateModel(Evaluate, Stage[EvalFacts]):
         chat, known = self.eval_set.chat, []
         if self.reference:
             known = [
-                row.answer(bool(self.model.adapter)) for row in Reference.load(self.reference.path / REFERENCE).rows
+                row.answer(bool(self.model.tuning)) for row in Reference.load(self.reference.path / REFERENCE).rows
             ]
-            known += read_answers(self.reference.path / ANSWERS) if self.model.adapter else []
+            known += read_answers(self.reference.path / ANSWERS) if self.model.tuning else []
         stops = stop_tokens(chat, self.eval_set.stops)
         backend = TorchBackend(self.model, self.device, stops, chat.decode, self.minutes, self.eval_set.shared_ids())
         self.answer(backend, self.eval_set.queries(self.eval_set.examples(), chat), known, self.drafts / self.id, out)

@@ -14,6 +14,7 @@ from tunecast.stages import last_release
 from tunecast.stages.evaluate import evaluate_file, evaluate_with_schema, scored
 from tunecast.stages.phase.effect import in_file
 from tunecast.stages.reference import Summary
+from tunecast.stages.speed import rows_per_second
 from tunecast.stages.tuning import Baseline, deliver
 from tunecast.stages.tuning.described import add_answers, add_scores
 from tunecast.stages.tuning.required import refuse, require
@@ -70,6 +71,8 @@ def check(run: Run, file: File, stage: Verify, baseline: Baseline) -> Checked:
         return checked
 
     eval_set, original = baseline.eval_set, baseline.original
+    if file.role == "model":
+        result.rows_per_second = rows_per_second(run, stage.gguf, eval_set.tokenizer, baseline.reference.stage.held_out)
     if eval_set.rows or eval_set.general:
         answers = evaluate_file(run, stage.gguf, eval_set, file.quant, stage.own_template, verified)
         scores = scored(run, answers, eval_set, original.metrics, original.answers)

@@ -1,5 +1,6 @@
 """Sets the eval set, and has the model as its makers published it answer first. Trainings on one base share that."""
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from tunecast.stages.data import Data
 from tunecast.stages.evaluate import Evaluated, evaluate_model
 from tunecast.stages.merge import original_base
 from tunecast.stages.reference import Recorded
-from tunecast.stages.values import Tuned
+from tunecast.stages.values import Pruned, Tuned
 
 OUT_OF_TIME = "verify.original_minutes ran out. Raise that, or use --redo original on a faster machine"
 
@@ -26,6 +27,9 @@ OUT_OF_TIME = "verify.original_minutes ran out. Raise that, or use --redo origin
 @dataclass(frozen=True)
 class Original:
     eval_set: EvalSet
+    """The tuned model's."""
+    own_set: EvalSet
+    """The same rows in the original's tokens, which a pruned model does not share."""
     metrics: tuple[Metric, ...]
     model: Model | None = None
     answers: Evaluated | None = None
@@ -59,7 +63,7 @@ def try_metrics(run: Run, data: Data | None) -> None:
 
 @step("original", trails=True)
 def evaluate_original(
-    run: Run, tuned: Tuned, data: Data | None, reference: Recorded, audited: Audited | None
+    run: Run, tuned: Tuned, data: Data | None, reference: Recorded, audited: Audited | None, pruned: Pruned | None
 ) -> Original:
     absent = _why_absent(run.config, tuned)
     held_out = data.part("held_out.jsonl") if data and data.facts.held_out and data.facts.answers else None
@@ -79,14 +83,21 @@ def evaluate_original(
         stops=reference.stage.stops,
         max_tokens=run.config.verify.max_tokens,
         reads=reads_of(chosen),
-        general=not absent,
+        general=not (absent or pruned),
         task=audited.part(TASK) if audited else None,
     )
-    if absent:
-        return Original(eval_set, chosen, absent=absent)
-    model = tuned.model.without_adapter().on(original_base(run, tuned))
-    answers = evaluate_model(run, model, eval_set, original=True)
-    return Original(eval_set, chosen, model, answers, OUT_OF_TIME if answers.facts.out_of_time else "")
+    own_set = eval_set
+    if pruned:
+        rows, stops = held_out and pruned.whole_data.part("held_out.jsonl"), tuple(pruned.whole_data.facts.stops)
+        tuned, own_set = (
+            pruned.whole,
+            dataclasses.replace(eval_set, tokenizer=pruned.whole.tokenizer, rows=rows, stops=stops),
+        )
+    if absent or not (own_set.rows or own_set.general):
+        return Original(eval_set, own_set, chosen, absent=absent)
+    model = tuned.model.untuned().on(original_base(run, tuned))
+    answers = evaluate_model(run, model, own_set, original=True)
+    return Original(eval_set, own_set, chosen, model, answers, OUT_OF_TIME if answers.facts.out_of_time else "")
 
 
 def chosen_metrics(config: Config, suited: list[str]) -> tuple[Metric, ...]:

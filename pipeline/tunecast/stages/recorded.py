@@ -34,11 +34,13 @@ def settings(config: Config) -> str:
     """Names files as another machine would: without their folders."""
     data = config.data
     sources = [[Path(each.path.partition("?")[0]).name, each.config, each.split, each.sheet] for each in data.train]
-    columns = [data.system, data.prompt, data.response, data.text, bool(data.eval) or data.holdout]
+    columns: list[Any] = [data.system, data.prompt, data.response, data.text, bool(data.eval) or data.holdout]
     if config.train.train_on_prompt:
         columns.append("on prompt")
     if data.image or data.image_size:
         columns += [data.image, data.image_size]
+    if data.validation or config.prunes:
+        columns += [data.validation, describe(config.prune)]
     template = read_template(config.tokenizer.chat_template, "tokenizer.chat_template")
     tokenizer = config.tokenizer.model_copy(update={"chat_template": template})
     return digest([sources, columns, config.train.max_length, describe(config.train.recipe()), describe(tokenizer)])

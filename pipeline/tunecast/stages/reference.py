@@ -99,7 +99,7 @@ def record_reference(run: Run, tuned: Tuned, data: Data | None) -> Recorded:
         minutes=settings.reference_minutes,
         device=run.config.train.device,
         own_code=tuned.source.runs_own_code(run.config),
-        general=bool(tuned.made and settings.original_minutes),
+        general=bool(tuned.made and settings.original_minutes and not tuned.source.pruning),
     )
     run.before(stage, lambda: expect_checks(run, tuned.architecture, data))
     made = _obtain(run, stage)
@@ -237,9 +237,9 @@ class RecordReference(Stage[ReferenceFacts]):
 
         found = evaluate(backend, queries("short", listed=TOP) + more)
         trained = base = found[: len(examples)]
-        if self.model.adapter:
+        if self.model.tuning:
             pairs = zip(queries("first"), trained, strict=True)
-            with backend.adapter_off():
+            with backend.tuning_off():
                 base = evaluate(backend, [dataclasses.replace(a, top_ids=b.logprobs.top_ids) for a, b in pairs])
         drifts = list(backend.logprobs([row.query() for row in beside[: len(examples)]]))
         for at, (example, own, plain) in enumerate(zip(examples, trained, base, strict=True)):

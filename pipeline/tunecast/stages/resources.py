@@ -22,6 +22,8 @@ from tunecast.model.families import family
 from tunecast.stages.values import Sizes
 from tunecast.store.artifacts import Store
 
+OPTIMIZER_BYTES = {None: 8, "paged_adamw_32bit": 8, "adamw_8bit": 2, "paged_adamw_8bit": 2, "adafactor": 0, "sgd": 0}
+"""For each weight in full tuning, beside four for its value and four for its gradient."""
 TRACKERS = ("wandb", "tensorboard", "mlflow", "comet_ml", "clearml", "dvclive", "swanlab", "trackio")
 
 
@@ -35,6 +37,12 @@ def disk(config: Config, store: Store, sizes: Sizes, to_download: bool) -> list[
     scratch = max(2 * f16, f16 + quants + tried) if config.export.free_scratch else 2 * f16 + quants + tried
     stamped = store.scratch if folders.drive() else store.root
     needs = [(store.scratch, scratch), (stamped, quants), (config.output, quants + f16 * config.export.merged)]
+    if config.train.method:
+        # Two checkpoints are kept while a third is written.
+        checkpoints = 3 * (4 + OPTIMIZER_BYTES[config.train.optimizer]) * sizes.parameters
+        needs.append((store.root, checkpoints + f16 * (1 + len(config.phases))))
+    if config.prunes:
+        needs.append((store.root, f16))
     if to_download:
         from huggingface_hub import constants
 
@@ -66,6 +74,12 @@ class Gpu:
 def memory(config: Config, sizes: Sizes, model_type: str, gpus: Sequence[Gpu]) -> tuple[float, int, str, str]:
     """What the weights need, what there is, its name, and what to do if that is too little."""
     settings, parameters = config.train, sizes.parameters
+    if settings.method:
+        need: float = parameters * (8 + OPTIMIZER_BYTES[settings.optimizer] + 2 * bool(gpus))
+        fix = "LoRA needs far less: set train.method=lora. Or keep fewer layers, with prune.layers."
+        if gpus:
+            return need, max(each.memory for each in gpus), "GPU memory", fix
+        return need * settings.processes, total_memory(), "memory", fix
     packed = parameters - sizes.unrounded if settings.base == "nf4" and (gpus or settings.fsdp) else 0
     narrow = all(each.has_bf16 for each in gpus) or not family(model_type).overflows_fp16 if gpus else uses_mps(config)
     width = 4 if settings.precision == "fp32" or (settings.precision == "auto" and not narrow) else 2
@@ -82,14 +96,13 @@ def memory(config: Config, sizes: Sizes, model_type: str, gpus: Sequence[Gpu]) -
 
 
 def check_memory(config: Config, sizes: Sizes, model_type: str, gpus: Sequence[Gpu] | None = None) -> None:
-    """The weights alone must fit, on the GPU or where the training would move to."""
+    """All but a batch must fit, on the GPU or where the training would move to."""
     settings = config.train
     need, have, where, fix = memory(config, sizes, model_type, gpus_for(config) if gpus is None else gpus)
-    may_move = settings.device == "auto" and settings.processes * settings.nodes == 1
+    may_move = settings.device == "auto" and settings.processes * settings.nodes == 1 and not settings.method
+    what = "Full tuning's weights, gradients and optimizer" if settings.method else "The weights alone"
     if need > have and not (may_move and operator.le(*memory(config, sizes, model_type, [])[:2])):
-        raise InputError(
-            f"The weights alone need {progress.size(need)} of {where}, and there is {progress.size(have)}. {fix}"
-        )
+        raise InputError(f"{what} need {progress.size(need)} of {where}, and there is {progress.size(have)}. {fix}")
 
 
 def gpus_for(config: Config) -> list[Gpu]:

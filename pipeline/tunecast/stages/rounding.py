@@ -42,7 +42,7 @@ def cost_of_nf4(run: Run, tuned: Tuned, data: Data, name: str | None = None) -> 
     if tuned.source.form != "nf4" or tuned.source.prequantized or not run.config.verify.original_minutes:
         return None
     samples = max(1, min(MOST_ROWS, int(WORK / tuned.architecture.facts.parameters / data.facts.example_tokens)))
-    stage = Rounding(tuned.model.without_adapter(), data.part("held_out.jsonl"), samples, run.config.train.device)
+    stage = Rounding(tuned.model.untuned(), data.part("held_out.jsonl"), samples, run.config.train.device)
     return run.obtain(stage, name).facts
 
 

@@ -35,6 +35,9 @@ class Source:
     eval: tuple[DataFile, ...] = ()
     recorded: RunRecord | None = None
     """The run whose rows stand in for a dataset that is not here."""
+    pruning: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Where `model` has been pruned: the artifacts that it was made from, by their roles in a run record."""
+    label_tokens: tuple[str, ...] = ()
 
     @property
     def model_config(self) -> Content:
@@ -118,7 +121,12 @@ def find_models(config: Config, store: Store, fetch: bool) -> Source:
             f"{name} holds an adapter beside its weights, and nothing says whether they were merged. "
             "Move the adapter's files to a folder of their own, and export the one that you mean."
         )
-    source = Source(model, adapter, "16bit" if config.whole else config.train.base, config.train.double_quant)
+    source = Source(
+        model,
+        adapter,
+        "16bit" if config.whole else config.train.form,
+        config.train.double_quant and not config.train.method,
+    )
     if adapter and "base" not in config.train.model_fields_set:
         noted = adapter.json(TRAINED_ON)
         source = Source(model, adapter, noted.get("base", "16bit"), noted.get("double_quant", False))

@@ -69,7 +69,7 @@ class ExportTokenizer(Stage[TokenizerFacts]):
         return cls(
             source=(own or source.model).content(TOKENIZER_FILES),
             model_config=source.model_config,
-            add_tokens=tuple(settings.add_tokens),
+            add_tokens=(*settings.add_tokens, *source.label_tokens),
             add_special_tokens=tuple(settings.add_special_tokens),
             template=read_template(settings.chat_template, "tokenizer.chat_template"),
             template_args=dict(sorted(settings.template_args.items())),

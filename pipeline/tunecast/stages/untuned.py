@@ -18,7 +18,7 @@ from tunecast.stages.values import MODEL, File, Rehearsal
 
 
 def original_gguf(config: Config, tuned: Gguf) -> Gguf:
-    """It has the tuned file's tokenizer and template, so that both take the same ids."""
+    """It has the tuned file's template and, unless that was pruned, its tokenizer, so that both take the same ids."""
     run, found = Run(config, Request()), list[Gguf]()
     source, vocab_size = find_models(config, run.store, fetch=True), headers.read(tuned.file.path).vocab_size or 0
     if source.prequantized and not config.merge.original:
@@ -47,6 +47,7 @@ def _without_adapter(run: Run, source: Source, tokenizer: Tokenizer, rehearsal: 
     model = models.find(run.config.merge.original, run.store) if run.config.merge.original else source.model
     base = Base(model.weights(fetch=True), "16bit", trust_remote_code=run.config.trust_remote_code)
     parts = source.model_config, rehearsal.layout, tokenizer.part("tokenizer")
+    vocab_size = max(vocab_size, tokenizer.facts.vocab_size)
     return Merged(run.obtain(Merge(Model(base, vocab_size), *parts, run.config.merge.dtype)))
 
 

@@ -9,7 +9,7 @@ from tunecast.llamacpp.projector import Projector
 from tunecast.llamacpp.server import Gguf
 from tunecast.llamacpp.toolchain import Runtime
 from tunecast.model.base import Model
-from tunecast.outcome import Role
+from tunecast.outcome import Pruning, Role
 from tunecast.stages.source import Source
 from tunecast.store import files
 from tunecast.store.content import Content
@@ -57,7 +57,8 @@ class Tuned:
     """The model as its last phase found it."""
 
     def after(self, made: Made[Facts], record: RunRecord | None = None) -> "Tuned":
-        model = dataclasses.replace(self.model, adapter=made.part("adapter"))
+        part = "weights" if "weights/config.json" in made.manifest.outputs else "adapter"
+        model = dataclasses.replace(self.model, **{part: made.part(part)})  # type: ignore[arg-type]
         return dataclasses.replace(self, model=model, made=made, record=record)
 
     @property
@@ -73,6 +74,16 @@ class Tuned:
     @property
     def steps(self) -> int:
         return max(self.curve(), default=(0, 0))[0]
+
+
+@dataclass(frozen=True)
+class Pruned:
+    source: Source
+    """With the pruned model in the place of the one that was named."""
+    whole: Tuned
+    """The model as it came, which the yardsticks are taken on."""
+    whole_data: Made[Any]
+    summary: Pruning
 
 
 @dataclass(frozen=True)

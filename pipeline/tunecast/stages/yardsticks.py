@@ -28,7 +28,7 @@ from tunecast.stages.audit import ROWS, Audited, stored_rows
 from tunecast.stages.data import write_lines
 from tunecast.stages.evaluate import evaluate_model, scored
 from tunecast.stages.original import Original
-from tunecast.stages.values import Tuned
+from tunecast.stages.values import Pruned, Tuned
 from tunecast.store import files
 from tunecast.store.content import Content, KeyedAs
 from tunecast.tokenizer import definition as definitions
@@ -54,14 +54,22 @@ class Yardsticks:
 
 
 @step("yardsticks", trails=True)
-def score_yardsticks(run: Run, tuned: Tuned, original: Original, audited: Audited | None) -> Yardsticks:
-    plain = dataclasses.replace(original.eval_set, general=False)
+def score_yardsticks(
+    run: Run, tuned: Tuned, original: Original, audited: Audited | None, pruned: Pruned | None
+) -> Yardsticks:
+    plain = dataclasses.replace(original.own_set, general=False)
     if not (audited and plain.rows and tuned.made and any(each.name != LOSS for each in original.metrics)):
         return Yardsticks()
     found, prompt, classifies = {}, None, False
     if original.model and plain.samples >= FEWEST_ROWS:
         written = run.obtain(
-            WritePrompt(plain, audited.part(ROWS), audited.part(TASK), own_prompt(run.config), *_limits(tuned))
+            WritePrompt(
+                plain,
+                audited.part(ROWS),
+                audited.part(TASK),
+                own_prompt(run.config),
+                *_limits(pruned.whole if pruned else tuned),
+            )
         )
         if written.facts.tokens:
             asked = dataclasses.replace(plain, rows=written.part(ROWS), prefix=written.part(PREFIX))

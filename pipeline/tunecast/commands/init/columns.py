@@ -90,7 +90,8 @@ def _marked(rows: list[dict[str, Any]], names: list[str]) -> Guess | None:
         marks = [mark for row in rows if (mark := as_text(row.get(name)).strip().lower())]
         known = [mark for mark in marks if mark in GOOD | BAD]
         judges = plain(name) in MARKS or re.search("rating|feedback|thumb|vote|correct|good|approved", plain(name))
-        if not (judges and len(known) >= MOST * len(marks) and GOOD & set(known) and BAD & set(known)):
+        is_sure = plain(name) in MARKS and SURELY_BAD & set(known) and 2 * len(known) > len(marks)
+        if not (is_sure or (judges and len(known) >= MOST * len(marks) and GOOD & set(known) and BAD & set(known))):
             continue
         rest = [each for each in names if each != name]
         found = Guess("kto", {} if plain(name) in MARKS else {"label": _field(name)})

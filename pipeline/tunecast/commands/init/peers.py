@@ -23,7 +23,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 """What each tool does unless it is told, where ours would do otherwise."""
 _METHODS = {"sft": "sft", "pt": "text", "dpo": "dpo", "ipo": "dpo", "orpo": "orpo", "kto": "kto"}
-_OURS = {name: f"train.{name}" for name in TrainSettings.model_fields if name not in ("fsdp", "base")}
+_OURS = {name: f"train.{name}" for name in TrainSettings.model_fields if name not in ("fsdp", "base", "method")}
 _OURS |= {theirs: f"train.{ours}" for theirs, ours in OTHER_NAMES.items()}
 _OURS |= {theirs: ours for ours, keys in ALIKE.items() for theirs in keys.split()} | {"beta": "beta"}
 _UNSET: tuple[Any, ...] = (None, "", "none", "None", [], {})
@@ -74,7 +74,11 @@ class _Conversion:
             self.left_out |= dict.fromkeys(phase, "Only a phase on preferences has one.")
             self.ours |= {f"data.{key}": value for key, value in rows.items()}
         else:
-            own = [key for key in self.ours if key.startswith("train.") and key[6:] in Phase.model_fields]
+            own = [
+                key
+                for key in self.ours
+                if key.startswith("train.") and key[6:] in Phase.model_fields.keys() - {"method"}
+            ]
             phase |= {key[6:]: self.ours.pop(key) for key in own}
             method, rows["data"] = "sft" if method == "text" else method, rows.pop("train")
             self.ours["phases"] = [{"method": method, "data": rows.pop("data"), **rows, **phase}]
@@ -104,8 +108,9 @@ class _Conversion:
         take = self.theirs.pop
         kind = take("adapter", None) or take("finetuning_type", None) or take("fine_tune_type", None) or "full"
         kind = str(kind).lower()
-        if kind not in ("lora", "qlora", "dora"):
-            raise InputError(f"The config's tuning is {str(kind)[:40]}, and only LoRA can be carried over.")
+        if kind not in ("lora", "qlora", "dora", "full"):
+            raise InputError(f"The config's tuning is {kind[:40]}, and only LoRA and full tuning can be carried over.")
+        self.ours |= {"train.method": kind} if kind == "full" else {}
         in_4bit = _is_on(take("load_in_4bit", None)) | (take("quantization_bit", None) == "4") | (kind == "qlora")
         self.ours["train.base"] = "nf4" if in_4bit else "16bit"
         self.ours |= {"train.double_quant": True} if in_4bit else {}

@@ -28,7 +28,7 @@ def export_lora(run: Run, others: Concluded, baseline: Baseline, rehearsal: Rehe
     made = run.obtain(ConvertLora(*parts, tuned.model.vocab_size, run.tools.converter))
     file = File((), role="lora", moved=reference.on(run, base := original_base(run, tuned)))
     file = file.then("lora", made, "LoRA", sha256=made.facts.sha256)
-    plain = converted(run, Merged(merged_folder(run, tuned, tuned.model.without_adapter().on(base))), rehearsal)
+    plain = converted(run, Merged(merged_folder(run, tuned, tuned.model.untuned().on(base))), rehearsal)
     stage = Verify(
         Gguf(plain.content, run.tools.for_checks(), file.content), "F16", Standard.of(run, file, tuned, reference)
     )

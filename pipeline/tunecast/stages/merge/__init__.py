@@ -103,13 +103,15 @@ class Merge(Stage[FloatFacts]):
         dtype = "bfloat16" if self.dtype == "bf16" or (self.dtype == "auto" and wide) else "float16"
         adapter = self.model.adapter.path if self.model.adapter else None
         try:
-            tied = merging.merge(self.model.base, adapter, layout, self.model.vocab_size, getattr(torch, dtype), out)
+            tied = merging.merge(
+                self.model.under_adapter, adapter, layout, self.model.vocab_size, getattr(torch, dtype), out
+            )
         except merging.Overflow:
             if self.dtype != "auto":
                 raise
             progress.say("  A weight is beyond the range of fp16, so the merge is stored in bf16.")
             dtype = "bfloat16"
-            tied = merging.merge(self.model.base, adapter, layout, self.model.vocab_size, torch.bfloat16, out)
+            tied = merging.merge(self.model.under_adapter, adapter, layout, self.model.vocab_size, torch.bfloat16, out)
         config = config_files.pinned(source, self.model.vocab_size, dtype, tied)
         if any(name.endswith("_blocks") for name in Checkpoint.of_model(out).names):
             config["quantization_config"] = models.read_settings(self.model.base.weights.path / "config.json")[

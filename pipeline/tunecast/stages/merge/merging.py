@@ -12,10 +12,10 @@ from tunecast.errors import InputError, StageError
 from tunecast.model.base import Base, Layout, text_config
 from tunecast.model.families import token_tables
 from tunecast.model.nf4 import as_training_saw, rounded_modules
+from tunecast.model.shards import write_model
 from tunecast.model.weights import Checkpoint, mean_row, with_rows
 from tunecast.sources.models import read_settings
 from tunecast.stages.merge.adapter import Adapter
-from tunecast.stages.merge.shards import write_model
 
 _NOT_WEIGHTS = re.compile(r"\.attn\.(masked_)?bias$|\.rotary_emb\.inv_freq$")
 _CLIPS_AT = re.compile(r"\.(input|output)_(min|max)$")

@@ -97,7 +97,11 @@ def _stage_for(
         raise InputError(f"Phase {phase.number} has no earlier rows to replay. Name the adapter's own in data.train.")
     earlier = [dataclasses.replace(each, eval=()) for each in earlier]
     return dataclasses.replace(
-        stage, earlier=tuple(earlier), replay=settings.replay, judged_on_data=bool(config.data.eval)
+        stage,
+        earlier=tuple(earlier),
+        replay=settings.replay,
+        judged_on_data=bool(config.data.eval),
+        set_aside=config.data.validation,
     )
 
 
@@ -141,7 +145,7 @@ def train_phase(run: Run, phase: NumberedPhase, rows: Prepared, tuned: Tuned, to
         name=f"{config.name}-phase-{phase.number}",
         base=tuned.model.base,
         vocab_size=tuned.model.vocab_size,
-        start=tuned.model.adapter,
+        start=tuned.model.tuning,
         objective=Objective.of(phase.settings, data.facts.stops),
     )
     stage = _under_its_older_key(run, stage)
@@ -207,7 +211,7 @@ class TrainPhase(Training, Stage[TrainFacts]):
     objective: Objective
 
     def run(self, out: Path, log: Path) -> TrainFacts:
-        model = Model(self.base, self.vocab_size, self.start)
+        model = Model(self.base, self.vocab_size, *([None, self.start] if self.settings.method else [self.start]))
         if self.objective.method == "sft":
             return run_job(self.job(model, self.id, read_examples(self.held_out.path, CURVE_ROWS)), out, log)
         return run_job(self.job(model, self.id, [], self.objective), out, log)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import transformers
 import trl
 from trl.experimental import orpo
 
@@ -18,6 +19,15 @@ from tunecast.store import files
 
 class WithReference(TrlBridge):
     """The reference is the model as the phase found it. It is read once, before the first step, and kept."""
+
+    def __init__(self, job: Any, *shared_arguments: Any, **options: Any) -> None:
+        if job.recipe.method:
+            # With no adapter to switch off, TRL would load the model a second time.
+            sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 8)
+            unused = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+            options["ref_model"] = transformers.LlamaForCausalLM(unused)
+        super().__init__(job, *shared_arguments, **options)
+        self.ref_model = None
 
     def answers(self, row: dict[str, Any]) -> dict[str, list[int]]:
         """Those that the loss needs of a row, by TRL's name for their reference log-probability."""

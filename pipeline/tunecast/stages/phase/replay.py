@@ -23,6 +23,8 @@ class PrepareUpdate(PrepareData):
     replay: float | None = None
     judged_on_data: bool = False
     """Whether `data.eval` judges the phase, which then needs no held-out rows of its own."""
+    set_aside: float | None = None
+    """The validation share of the first of `earlier`."""
 
     def training_rows(self, walk: Walk) -> Iterator[Row]:
         """An earlier row is left out where a later one has its prompt, since that one corrects it or is held out."""
@@ -40,7 +42,7 @@ class PrepareUpdate(PrepareData):
                 for row in Walk(walk.chat, dataset.columns, self.max_length, False, walk.all_trained).rows(
                     dataset.train
                 ):
-                    if not row.in_slice(dataset.holdout or 0):
+                    if not row.in_slice((dataset.holdout or 0) + (self.set_aside or 0) * (dataset is self.earlier[0])):
                         available += 1
                         own.add(twin := twin_key(row.encoded.identity))
                         yield from () if twin in later else (row,)

@@ -55,7 +55,7 @@ class TrlBridge(StepMixin):
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(job.objective.stops[0])
         rows = datasets.Dataset.from_list([self.placeholder] * 2)
         super().__init__(job, *shared_arguments, **options | {"train_dataset": rows})
-        if "ref" in self.model.peft_config:
+        if "ref" in getattr(self.model, "peft_config", ()):
             # TRL adds a copy of the adapter as the reference, which our fused layers would not switch to.
             self.model.delete_adapter("ref")
         self.aux_loss_enabled = False

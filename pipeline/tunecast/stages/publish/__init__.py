@@ -50,11 +50,12 @@ def publish(
     entries = [Entry(file_name(run, file), file.content, file.quant) for file in ggufs]
     entries.append(Entry("tokenizer", tuned.tokenizer))
     needed = [file.made for file in ggufs]
-    if tuned.model.adapter:
+    if tuned.model.adapter and not tuned.source.pruning:
         entries.append(Entry("adapter", tuned.model.adapter))
     if config.export.merged:
         entries.append(Entry("merged", merged.made.part()))
         needed.append(merged.made)
+    shown = {"checks", "verdict", *["trials"] * bool(result.trials)}
     stage = Bundle(
         entries=tuple(entries),
         system=config.data.system,
@@ -62,7 +63,7 @@ def publish(
         base={"base": tuned.model.base.form, "double_quant": tuned.model.base.double_quant},
         context=config.export.context_length,
         longest=data.facts.longest if data else 0,
-        verdict=f"#{digest(result.model_dump(mode='json', include={'checks', 'verdict'}))}",
+        verdict=f"#{digest(result.model_dump(mode='json', include=shown))}",
         result=result,
         about=About.of(run.config, tuned, data, checked.verdict),
         schema=baseline.schema,

@@ -38,20 +38,12 @@ class About:
 
 
 def _training(config: Config, tuned: Tuned, data: Data | None, verdict: Verdict) -> dict[str, str]:
-    if not tuned.model.adapter:
+    if not tuned.model.tuning:
         return {}
-    adapter = files.read_json(tuned.model.adapter.path / "adapter_config.json")
-    kind = "DoRA" if adapter.get("use_dora") else "rsLoRA" if adapter.get("use_rslora") else "LoRA"
-    found = {
-        "Method": f"{kind} of rank {adapter.get('r')}, alpha {adapter.get('lora_alpha')}",
-        "Base weights": "rounded to NF4 (QLoRA)"
-        if tuned.model.base.form == "nf4" or tuned.source.prequantized
-        else "16 bits",
-        "Merged onto": "the original weights" if "merged" in verdict.models else "the weights that training saw",
-    }
+    found = _of_adapter(tuned, tuned.model.adapter.path, verdict) if tuned.model.adapter else {"Method": "Full tuning"}
     phases = {
         f"Phase {told.phase}": f"{told.method} on {', '.join(_placeless(each.path) for each in phase.data)}, "
-        f"{told.curve[-1][0]:,} steps at a rate of {phase.over(config.train).learning_rate:g}"
+        f"{told.curve[-1][0]:,} steps at a rate of {phase.over(config.train).recipe().learning_rate:g}"
         for phase, told in zip(config.phases, verdict.phases, strict=True)
     }
     if config.adapter or not (data and config.data.train):
@@ -66,11 +58,24 @@ def _training(config: Config, tuned: Tuned, data: Data | None, verdict: Verdict)
     }
 
 
+def _of_adapter(tuned: Tuned, folder: Path, verdict: Verdict) -> dict[str, str]:
+    adapter = files.read_json(folder / "adapter_config.json")
+    kind = "DoRA" if adapter.get("use_dora") else "rsLoRA" if adapter.get("use_rslora") else "LoRA"
+    rounded = tuned.model.base.form == "nf4" or tuned.source.prequantized
+    return {
+        "Method": f"{kind} of rank {adapter.get('r')}, alpha {adapter.get('lora_alpha')}",
+        "Base weights": "rounded to NF4 (QLoRA)" if rounded else "16 bits",
+        "Merged onto": "the original weights" if "merged" in verdict.models else "the weights that training saw",
+    }
+
+
 def _resolved(config: Config, model: str) -> str:
     """Settings that say where or how to work are left out, as they do not change the result."""
-    left_out: Any = {"output": True, "train": set(Machine.model_fields), "export": {"free_scratch"}}
+    left_out: Any = {"output": True, "sweep": True, "train": set(Machine.model_fields), "export": {"free_scratch"}}
     settings: dict[str, Any] = config.model_dump(mode="json", exclude=left_out) | {"model": model}
-    settings["train"] |= config.train.recipe().model_dump(include={"batch_size", "gradient_accumulation_steps"})
+    settings["train"] |= config.train.recipe().model_dump(
+        include={"batch_size", "gradient_accumulation_steps", "learning_rate", "base"}
+    )
     if config.whole:
         del settings["train"]
         settings["data"] = settings["data"] if config.data.eval else {"system": config.data.system}
@@ -78,6 +83,7 @@ def _resolved(config: Config, model: str) -> str:
     settings["metrics"] = [metric.name.rpartition("/")[2] for metric in config.metrics]
     for written, phase in zip(settings["phases"], config.phases, strict=True):
         written |= {name: phase.setting(name) for name in DEFAULTS[phase.method]}
+        written |= {"learning_rate": phase.over(config.train).learning_rate} if written["learning_rate"] else {}
         written["reward"] = phase.reward and phase.reward.name.rpartition("/")[2]
     opening = "# Every setting of this release, with the defaults filled in. Local files go by their names alone.\n"
     return opening + yaml.safe_dump(_without_places(settings), allow_unicode=True, sort_keys=False)

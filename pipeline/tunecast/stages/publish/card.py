@@ -23,7 +23,9 @@ def write(result: Outcome, system: str | None, with_modelfile: bool, about: Abou
     if with_modelfile:
         commands.append(f"ollama create {ollama_name(result.name or '')} -f Modelfile")
     relation, tags, what = (
-        ("finetune", "lora, ", "A fine-tune of") if about.training else ("quantized", "", "A GGUF of")
+        ("finetune", "lora, " * ("Base weights" in about.training), "A fine-tune of")
+        if about.training
+        else ("quantized", "", "A GGUF of")
     )
     head: dict[str, str] = licence | ({"base_model": base or "", "base_model_relation": relation} if on_hub else {})
     terms = f", {_escaped(licence.get('license_name') or licence['license'])}," if "license" in licence else ""

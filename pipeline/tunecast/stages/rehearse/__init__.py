@@ -64,7 +64,9 @@ def _build(run: Run, source: Source) -> Made[Sizes]:
         foreign_layouts.refuse_folder(source.model.folder)
     modules = () if source.adapter else (tuple(settings.target_modules), tuple(settings.modules_to_save))
     compound = any(key == "text_config" or "expert" in key for key in source.model.json("config.json"))
-    stage = Architecture(source.model_config, run.config.trust_remote_code, *([()] if run.config.whole else modules))
+    stage = Architecture(
+        source.model_config, run.config.trust_remote_code, *([()] if run.config.whole or settings.method else modules)
+    )
     return run.obtain(dataclasses.replace(stage, compound=compound))
 
 
@@ -106,7 +108,7 @@ def _try_miniature(run: Run, source: Source) -> Content | None:
     modules = tuple(settings.target_modules), tuple(settings.modules_to_save)
     tuning = (
         None
-        if source.adapter or config.whole
+        if source.adapter or config.whole or settings.method
         else TrainOptions(settings.base, *modules, settings.use_dora, config.export.lora)
     )
     copy = run.obtain(Shrink(source.model_config, config.trust_remote_code)).part()

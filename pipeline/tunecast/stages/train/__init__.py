@@ -11,11 +11,12 @@ from tunecast.config.sections import Machine, Recipe, TrainSettings
 from tunecast.data.encode import Example, read_examples
 from tunecast.data.packed import Tokens
 from tunecast.engine import Facts, Keep, Made, Run, Stage, reasons, step
+from tunecast.engine.run import Pause
 from tunecast.errors import InputError, StageError
 from tunecast.model.base import Base, Model
 from tunecast.sources.models import read_settings
 from tunecast.stages import recorded, resources
-from tunecast.stages.data import CURVE_ROWS, Data, image_processor_of, untuned
+from tunecast.stages.data import CURVE_ROWS, Data, image_processor_of, rows_to_choose_on, untuned
 from tunecast.stages.reference import expect_checks
 from tunecast.stages.rounding import refuse_to_erase, warn_of_nf4
 from tunecast.stages.source import NO_ADAPTER, Source
@@ -54,7 +55,7 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
         resources.check_trackers(config)
         source.model.weights(fetch=True)
         expect_checks(run, architecture, data)
-        if config.train.keep_best and not data.facts.held_out:
+        if config.train.keep_best and not (data.facts.held_out or data.facts.validation):
             raise InputError("train.keep_best needs held-out rows. Raise data.holdout, or set data.eval.")
         if config.train.fsdp and data.facts.images:
             raise InputError("train.fsdp cannot go with images. Use train.processes alone.")
@@ -84,7 +85,8 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
             config={key: value for key, value in recorded.stored_config(config).items() if key != "phases"},
             settings=recorded.settings(config),
             dataset=source.dataset,
-            artifacts={"tokenizer": tokenizer.manifest.id, "data": data.manifest.id, "adapter": adapter.manifest.id},
+            artifacts={"tokenizer": tokenizer.manifest.id, "data": data.manifest.id, "adapter": adapter.manifest.id}
+            | source.pruning,
         )
         records.save_run(run.store, record)
     return untuned(run, source, tokenizer, data, architecture).after(adapter, record)
@@ -109,7 +111,7 @@ def _stored(run: Run, source: Source, stage: "Train") -> Made[TrainFacts]:
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """Makes `adapter/`, and `training.json` with the loss curves."""
+    """Makes `adapter/` or `weights/`, and `training.json` with the loss curves."""
 
     keep: ClassVar[Keep] = Keep.PRECIOUS
     trains: ClassVar[bool] = True
@@ -124,6 +126,7 @@ class Training:
     tokenizer: Content = unkeyed()
     held_out: Content = unkeyed()
     checkpoints: Path = unkeyed()
+    pause: Pause = unkeyed(default=Pause())
 
     @staticmethod
     def fields(run: Run, settings: TrainSettings, tokenizer: Tokenizer, data: Data) -> dict[str, Any]:
@@ -134,7 +137,7 @@ class Training:
             "micro_batch": settings.batch_size,
             "machine": settings.machine(),
             "tokenizer": tokenizer.part("tokenizer"),
-            "held_out": data.part("held_out.jsonl"),
+            "held_out": rows_to_choose_on(data),
             "checkpoints": run.store.root / "checkpoints",
         }
 
@@ -151,6 +154,7 @@ class Training:
             machine=self.machine,
             checkpoints=self.checkpoints / artifact_id.partition("/")[2],
             objective=objective,
+            pause=self.pause,
         )
 
 
@@ -172,10 +176,11 @@ class Train(Training, Stage[TrainFacts]):
         return cls(
             **cls.fields(run, run.config.train, tokenizer, data),
             name=run.config.name,
+            pause=run.request.pause if run.config.train.processes * run.config.train.nodes == 1 else Pause(),
             base=weights,
             vocab_size=tokenizer.facts.vocab_size,
             trust_remote_code=run.config.trust_remote_code,
-            chosen_on=data.part("held_out.jsonl") if run.config.train.keep_best else None,
+            chosen_on=rows_to_choose_on(data) if run.config.train.keep_best else None,
             chosen_every=run.config.train.eval_steps if run.config.train.keep_best else None,
             image_processor=image_processor_of(run, source, tokenizer, data),
         )

@@ -25,6 +25,8 @@ MOST_DIFFERENCE = {"fp32": 0.02, "fp16": 0.15, "bf16": 0.4}
 SLOWER_BY, SLOWER_BY_SECONDS, TIMINGS = 1.1, 0.05, 3
 """Timings are noisy, and the choice changes an adapter's last bits. So the plain path has to win clearly."""
 LOSS_SCALE = 512
+MOST_VALUES = 2**19
+"""Of one gradient, evenly spaced, so that full tuning does not hold its model twice more."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,9 @@ def _step(passes: Passes, path: CodePath, rows: list[Tokens], device: Device) ->
     seconds = time.monotonic() - began
     by_kind: dict[bool, list[torch.Tensor]] = {}
     for name, grad in zip(trained, grads, strict=True):
-        by_kind.setdefault("lora_A" in name, []).append(grad.flatten().cpu())
+        by_kind.setdefault("lora_A" in name, []).append(
+            grad.flatten()[:: 1 + grad.numel() // MOST_VALUES].cpu().clone()
+        )
     return _Step(value, list(map(torch.cat, by_kind.values())), seconds)
 
 

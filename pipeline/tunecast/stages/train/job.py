@@ -8,7 +8,20 @@ from typing import Any
 
 from tunecast.config.sections import Machine, Recipe
 from tunecast.data.packed import Tokens
+from tunecast.engine.run import Pause
+from tunecast.errors import StageError
 from tunecast.model.base import Model
+
+
+class Paused(StageError):
+    """A training stopped where it was asked to, with a checkpoint."""
+
+    exit_status = 0
+
+    def __init__(self, message: str, loss: float | None = None) -> None:
+        super().__init__(message)
+        self.loss = loss
+        """Its held-out loss, unless it was time that ran out."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,7 @@ class Job:
     checkpoints: Path
     objective: Any = None
     """A phase's, when it is not plain training. It names its trainer."""
+    pause: Pause = Pause()
 
 
 class Schedule:

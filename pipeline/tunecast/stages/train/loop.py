@@ -1,6 +1,7 @@
 """One training run, from loading the base to saving the adapter, resumed from a checkpoint when there is one."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import threading
@@ -14,11 +15,11 @@ import transformers
 from tunecast import progress
 from tunecast.data.packed import Tokens
 from tunecast.errors import InputError, StageError
-from tunecast.model import hardware, loading, lora
+from tunecast.model import full, hardware, loading, lora
 from tunecast.model.hardware import Device
 from tunecast.stages.train import callbacks, checkpoints, cpu_contention, first_step, neftune, sharding
 from tunecast.stages.train.first_step import Choice
-from tunecast.stages.train.job import Job, Schedule
+from tunecast.stages.train.job import Job, Paused, Schedule
 from tunecast.stages.train.memory_use import MemoryUse, NoRoom, no_room
 from tunecast.stages.train.passes import CodePath, Passes
 from tunecast.stages.train.trainer import Trainer
@@ -29,7 +30,7 @@ HELD_OUT_LOSSES = 4
 
 
 def train(job: Job, out: Path, more_callbacks: tuple[Any, ...] = ()) -> None:
-    """Write `adapter/` and `training.json` into `out`. A training that cannot begin on the GPU takes the CPU."""
+    """Write `adapter/` or `weights/`, and `training.json`. LoRA that cannot begin on the GPU takes the CPU."""
     hardware.reuse_freed_memory()
     resumed = checkpoints.last_whole(job.checkpoints) if os.environ.get("RANK", "0") == "0" else None
     device = _device(job, resumed[1] if resumed else None)
@@ -42,6 +43,8 @@ def train(job: Job, out: Path, more_callbacks: tuple[Any, ...] = ()) -> None:
         refusal = str(error if isinstance(error, NoRoom) else no_room(device, "Choose a smaller model"))
     hardware.release_gpu_memory()
     machine, cpu = job.machine, Device.choose("cpu", job.recipe.precision)
+    if job.recipe.method:
+        raise StageError(f"{refusal} LoRA needs far less: set train.method=lora.")
     if not (device.is_gpu and machine.processes * machine.nodes == 1 and _fits(job, cpu)):
         raise StageError(refusal)
     if begun.stepped or machine.device != "auto":
@@ -72,7 +75,7 @@ def _train(
     facts["warnings"] = list(dict.fromkeys([*earlier.get("warnings", ()), *warnings, *choice.problems]))
     looks = HELD_OUT_LOSSES * (2 if recipe.keep_best else 1)
     eval_steps = max(1, schedule.steps // looks) if machine.eval_steps is None else machine.eval_steps
-    watcher = Watcher(job.held_out, eval_steps, machine.checkpoint_minutes * 60, facts)
+    watcher = Watcher(job.held_out, eval_steps, machine.checkpoint_minutes * 60, facts, job.pause)
     best = callbacks.KeepBest(model, resumed[0] if resumed else None) if recipe.keep_best else None
     if recipe.neftune_noise_alpha:
         neftune.add_noise(model, recipe.neftune_noise_alpha)
@@ -98,12 +101,14 @@ def _train(
     trainer.prepare()
     with _on_signal(watcher.stop), contextlib.closing(contention):
         trainer.train(resume_from_checkpoint=str(resumed[0]) if resumed else None)
+    if watcher.stopped and not watcher.asked_to_stop:
+        raise Paused(f"Paused at step {trainer.state.global_step}, with a checkpoint.", watcher.loss_at_pause)
     if watcher.stopped:
         raise StageError(f"Stopped at step {trainer.state.global_step}, with a checkpoint. The same command resumes.")
     if best:
         best.restore()
         facts["kept_step"] = callbacks.best_step(trainer.state)
-    _save(trainer, out, facts)
+    _save(job, trainer, out, facts)
 
 
 def _device(job: Job, resumed: dict[str, Any] | None) -> Device:
@@ -166,7 +171,7 @@ def _arguments(kind: Any, job: Job, steps: int, device: Device) -> Any:
         fp16=device.precision == "fp16",
         use_cpu=not device.is_gpu,
         activation_checkpointing=False,
-        ddp_find_unused_parameters=False,
+        ddp_find_unused_parameters=bool(recipe.method),
         save_strategy="no",
         logging_steps=1,
         logging_nan_inf_filter=False,
@@ -180,6 +185,14 @@ def _arguments(kind: Any, job: Job, steps: int, device: Device) -> Any:
 
 def _model(job: Job, device: Device, place: torch.device) -> Any:
     dtype, start = device.dtype, job.model.adapter
+    if job.recipe.method:
+        model = loading.load(
+            job.model.under_adapter, job.model.vocab_size, dataclasses.replace(device, precision="fp32"), False
+        )
+        transformers.set_seed(job.recipe.seed)
+        if not job.model.weights:
+            lora.start_tokens(model, job.new_tokens, job.markers)
+        return full.unfreeze(model, job.model.base, job.recipe.vision)
     shards = sharding.Shards(job, place, dtype) if job.machine.fsdp else None
     model = shards.model if shards else loading.load(job.model.base, job.model.vocab_size, device)
     transformers.set_seed(job.recipe.seed)
@@ -204,13 +217,16 @@ def _on_signal(handler: Any) -> Iterator[None]:
             signal.signal(number, earlier)
 
 
-def _save(trainer: Any, out: Path, facts: dict[str, Any]) -> None:
+def _save(job: Job, trainer: Any, out: Path, facts: dict[str, Any]) -> None:
     if not all(value.isfinite().all() for value in trainer.model.parameters() if value.requires_grad):
-        raise StageError("The last step left NaN or infinity in the adapter. Lower train.learning_rate.")
+        raise StageError("The last step left NaN or infinity in what is trained. Lower train.learning_rate.")
     if facts["skipped_steps"] == trainer.state.global_step:
         raise StageError("Every step overflowed in fp16 and was skipped. Train longer, or set train.precision=fp32.")
     if trainer.is_world_process_zero():
-        lora.save(trainer.model, out / "adapter")
+        if job.recipe.method:
+            full.save(trainer.model, job.model.base, job.model.vocab_size, out / "weights")
+        else:
+            lora.save(trainer.model, out / "adapter")
         history = trainer.state.log_history
         curves = {key: [(each["step"], each[key]) for each in history if key in each] for key in ("loss", "eval_loss")}
         more = {

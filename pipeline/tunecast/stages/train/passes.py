@@ -23,7 +23,8 @@ class CodePath(enum.StrEnum):
 
 class Passes:
     def __init__(self, adapted: Any, path: CodePath, sharded: bool = False) -> None:
-        self.model, self._layers = adapted.get_base_model(), fused.FusedLayers(adapted)
+        self.model = adapted.get_base_model() if hasattr(adapted, "peft_config") else adapted
+        self._layers = fused.FusedLayers(adapted)
         self._share, self._sharded = not _has_dropout(adapted), sharded
         self.take(path)
 

@@ -3,11 +3,13 @@
 import contextlib
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import datasets
 import torch
 import trl
+from safetensors.torch import load_file, save_file
 
 from tunecast import progress
 from tunecast.data.packed import Packed, Tokens
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 else:
     Upstream = object
 
+TUNED = "tuned.safetensors"
 FIRST_LOSS_SCALE, STEPS_TO_DOUBLE = 2.0**9, 200
 """torch starts at 65,536 and skips a step for each halving, which can be all the steps of a short training."""
 
@@ -72,6 +75,21 @@ class StepMixin(Upstream):
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         """Counting them walks over every parameter in every step."""
         return 0
+
+    def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
+        """Tuned weights go by the model's own names. transformers would save its files' names, and not load those."""
+        if self.model is not self.inner:
+            return super()._save(output_dir, state_dict)
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        trained = {name: each.data.contiguous() for name, each in self.model.named_parameters() if each.requires_grad}
+        return save_file(trained, Path(output_dir) / TUNED)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self.model is not self.inner:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+            return
+        for name, values in load_file(Path(resume_from_checkpoint) / TUNED).items():
+            self.model.get_parameter(name).data.copy_(values)
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         """A run that began in fp16 may resume on hardware that needs no loss scale."""

@@ -10,15 +10,20 @@ import transformers
 
 from tunecast import progress
 from tunecast.data.packed import Tokens
+from tunecast.engine.run import Pause
 from tunecast.errors import StageError
 from tunecast.stages.train import checkpoints
 
 
 class Watcher(transformers.TrainerCallback):
-    def __init__(self, held_out: Sequence[Tokens], eval_steps: int, save_seconds: float, facts: dict[str, Any]):
+    def __init__(
+        self, held_out: Sequence[Tokens], eval_steps: int, save_seconds: float, facts: dict[str, Any], pause: Pause
+    ):
         """`facts` travel with each checkpoint: the device, precision and path, the skipped steps and the warnings."""
         self.held_out, self.eval_steps, self.save_seconds, self.facts = held_out, eval_steps, save_seconds, facts
         self.trainer: Any = None
+        self.pause = pause
+        self.loss_at_pause: float | None = None
         self.asked_to_stop = False
         self.stopped = False
         self._shown = ""
@@ -37,6 +42,11 @@ class Watcher(transformers.TrainerCallback):
         if self.held_out and self.eval_steps and (loss := self.trainer.held_out_loss(self.held_out)) is not None:
             self._shown = f", held out {loss:.3f}"
             self.trainer.log({"eval_loss": loss})
+            if (
+                self.pause.share
+                and self.trainer.state.global_step >= int(self.pause.share * self.trainer.state.max_steps) > 0
+            ):
+                self.loss_at_pause = loss
 
     def _loss_scale(self) -> float:
         scaler = self.trainer.accelerator.scaler
@@ -58,7 +68,8 @@ class Watcher(transformers.TrainerCallback):
             self._measure()
         due = time.monotonic() - self._saved >= self.save_seconds
         # All processes must decide alike, whatever their clocks and signals say.
-        votes = self.trainer.accelerator.reduce(torch.tensor([due, self.asked_to_stop], device=args.device).float())
+        stop = self.asked_to_stop or self.loss_at_pause is not None or time.time() > self.pause.deadline
+        votes = self.trainer.accelerator.reduce(torch.tensor([due, stop], device=args.device).float())
         self.stopped = bool(votes[1]) and not last
         control.should_log = True
         control.should_save = (bool(votes[0]) or self.stopped) and not last

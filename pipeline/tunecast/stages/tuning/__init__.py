@@ -16,6 +16,7 @@ from tunecast.report import verdict as words
 from tunecast.stages.audit import Audited
 from tunecast.stages.data import CURVE_ROWS, Data
 from tunecast.stages.evaluate import evaluate_model, scored
+from tunecast.stages.merge import original_base
 from tunecast.stages.original import OUT_OF_TIME, Original
 from tunecast.stages.phase import Prepared
 from tunecast.stages.phase.effect import Effect, effects
@@ -24,7 +25,7 @@ from tunecast.stages.rounding import cost_of_nf4
 from tunecast.stages.tuning import judging
 from tunecast.stages.tuning.described import described
 from tunecast.stages.tuning.required import require
-from tunecast.stages.values import Tuned
+from tunecast.stages.values import Pruned, Tuned
 from tunecast.stages.yardsticks import Yardsticks
 from tunecast.store import records
 from tunecast.store.artifacts import Artifact
@@ -60,15 +61,16 @@ def assess_tuning(
     reference: Recorded,
     original: Original,
     yardsticks: Yardsticks,
+    pruned: Pruned | None,
 ) -> Baseline:
     plain, eval_set = original.eval_set, dataclasses.replace(original.eval_set, shown="short")
-    found = {"original": scored(run, original.answers, plain, original.metrics)} if original.answers else {}
+    found = {"original": scored(run, original.answers, original.own_set, original.metrics)} if original.answers else {}
     found |= yardsticks.scores
-    if tuned.model.without_adapter() == original.model:
+    if tuned.model.untuned() == original.model:
         found["base"] = found["original"]
-    elif tuned.made:
+    elif tuned.made and not pruned:
         without_general = dataclasses.replace(plain, general=False)
-        found["base"] = _scores(run, tuned.model.without_adapter(), without_general, original, reference.made)
+        found["base"] = _scores(run, tuned.model.untuned(), without_general, original, reference.made)
     trained = _scores(run, tuned.model, eval_set, original, reference.made)
     on_task = dataclasses.replace(eval_set, general=False)
     # The model as each phase found it, and as the last left it.
@@ -99,6 +101,8 @@ def assess_tuning(
         judging.judge_on_task(effect, *pair, original, prepared.data == data)
     verdict.phases = [each.result for each in by_phase]
     verdict.verdict = [statement, *judging.on_the_beaten(verdict, yardstick, yardsticks.classifies)]
+    verdict.pruning = pruned.summary if pruned else None
+    verdict.verdict += [words.on_pruning(pruned.summary)] if pruned else []
     verdict.verdict += words.on_answers("the tuned model", trained.figures.degenerate)
     verdict.verdict += [each for phase in verdict.phases for each in words.on_phase(phase)]
 
@@ -144,7 +148,9 @@ def _why_not(run: Run, original: Original, verdict: Verdict) -> str:
 
 def _on_original_weights(run: Run, tuned: Tuned, data: Data | None, original: Original, verdict: Verdict) -> Scores:
     """Measured only where it may be the better file, or is the one that was asked for."""
-    if not (original.model and data and original.eval_set.rows) or original.model.base == tuned.model.base:
+    if not (original.model and data and original.eval_set.rows):
+        return Scores()
+    if (unrounded := original_base(run, tuned)) == tuned.model.base:
         return Scores()
     asked_for = run.config.merge.onto != "trained"
     tuning: Tuning = compare.tuning(verdict.comparisons, [metric.name for metric in original.metrics])
@@ -152,8 +158,8 @@ def _on_original_weights(run: Run, tuned: Tuned, data: Data | None, original: Or
         cost = cost_of_nf4(run, tuned, data) if tuning == "helped" else None
         if not (cost and cost.large):
             return Scores()
-    eval_set = dataclasses.replace(original.eval_set, general=asked_for, shown="none")
-    return _scores(run, tuned.model.on(original.model.base), eval_set, original)
+    eval_set = dataclasses.replace(original.eval_set, general=asked_for and original.eval_set.general, shown="none")
+    return _scores(run, tuned.model.on(unrounded), eval_set, original)
 
 
 def _add_caveats(run: Run, statement: Statement, data: Data | None, verdict: Verdict, eval_set: EvalSet) -> None:
@@ -167,7 +173,13 @@ def _add_caveats(run: Run, statement: Statement, data: Data | None, verdict: Ver
         )
     if helped and config.adapter and (config.data.train or config.data.eval):
         statement.advice.append("The adapter was trained elsewhere, so this holds only if it never saw these rows.")
-    elif helped and data and config.train.keep_best and data.facts.examples < eval_set.samples + CURVE_ROWS:
+    elif (
+        helped
+        and data
+        and config.train.keep_best
+        and not data.facts.validation
+        and data.facts.examples < eval_set.samples + CURVE_ROWS
+    ):
         statement.advice.append(
             "train.keep_best chose its step on some of these rows, which flatters the figure a little."
         )

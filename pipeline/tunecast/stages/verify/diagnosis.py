@@ -44,7 +44,7 @@ def _first_change(run: Run, file: File, tuned: Tuned, reference: Recorded) -> st
         # Loading a folder in torch is slow, so it is done only to tell its fault from the converter's.
         if (folder := file.chain[at - 1]).quant is None and BEHAVIOUR & {check.name for check in found}:
             base = dataclasses.replace(tuned.model.base, weights=folder.made.part(), form="16bit", double_quant=False)
-            made = run.obtain(reference.of(tuned.model.without_adapter().on(base), file.moved), "diagnose")
+            made = run.obtain(reference.of(tuned.model.untuned().on(base), file.moved), "diagnose")
             in_torch = Measured(merged=Summary.at(made.path).drift)
             return folder.step if within_limits(run, earlier, in_torch).failures else link.step
         return link.step

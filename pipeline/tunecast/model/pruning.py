@@ -1,0 +1,114 @@
+"""Writes a model with only some of its layers, and only some rows of its token tables."""
+
+import json
+import math
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunecast.errors import InputError
+from tunecast.model import config_files, loading, miniature
+from tunecast.model.base import canonical, text_config
+from tunecast.model.families import token_tables
+from tunecast.model.shards import write_model
+from tunecast.model.weights import Checkpoint
+from tunecast.sources.models import read_settings
+from tunecast.store import files
+
+_TOKEN_SETTING = re.compile(r".*_token_(ids?|index)|(begin_)?suppress_tokens")
+
+
+def write_config(folder: Path, out: Path, layers: int | None, tokens: Sequence[int] | None, dtype: str) -> None:
+    """`tokens` are the old ids, in their new order."""
+    own = text_config(read_settings(folder / "config.json"))
+    config = config_files.pinned(folder, len(tokens) if tokens else own["vocab_size"], dtype)
+    text_config(config).update(miniature.shortened(own, layers) if layers else {})
+    new = {old: at for at, old in enumerate(tokens or ())}
+
+    def renumbered(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: renumbered(each, name) for name, each in value.items()}
+        if not (new and _TOKEN_SETTING.fullmatch(key)):
+            return value
+        return [new[each] for each in value if each in new] if isinstance(value, list) else new.get(value)
+
+    generation = read_settings(folder / "generation_config.json")
+    for name, settings in (("config.json", config), ("generation_config.json", generation)):
+        (out / name).write_text(json.dumps(renumbered(settings), indent=2, sort_keys=True) + "\n")
+    for file in folder.glob("*.py") if "auto_map" in config else ():
+        shutil.copyfile(file, out / file.name)
+
+
+def refuse_unprunable(folder: Path, layers: int | None, trust_remote_code: bool) -> None:
+    """By its config alone: with fewer layers, every tensor that is left must keep its shape."""
+    whole = loading.skeleton(folder, trust_remote_code, whole=True)
+    text, name = whole.config.get_text_config(), whole.config.model_type
+    count, instead = len(miniature.text_layers(whole)), "Take out `prune`, or choose another model."
+    if layers and layers > text.num_hidden_layers:
+        raise InputError(f"prune.layers is {layers}, but the model has only {text.num_hidden_layers}.")
+    if count != text.num_hidden_layers or "vocab_size" not in text_config(read_settings(folder / "config.json")):
+        raise InputError(
+            f"A {name} cannot be pruned, as its layers or its vocabulary are laid out unusually. {instead}"
+        )
+    if layers in (None, count):
+        return
+    with files.temporary() as short:
+        write_config(folder, short, layers, None, "float32")
+        pruned = loading.skeleton(short, trust_remote_code, whole=True)
+    before = {key: value.shape for key, value in whole.state_dict().items()}
+    if changed := [key for key, value in pruned.state_dict().items() if before.get(key) != value.shape]:
+        raise InputError(f"A {name} cannot lose layers, as its {changed[0]} depends on their number. {instead}")
+    kinds = set(getattr(pruned.config.get_text_config(), "layer_types", None) or ["attention"])
+    if not any(re.fullmatch("(full_|sliding_|chunked_)?attention", kind) for kind in kinds):
+        raise InputError(
+            f"The first {layers} layer(s) of a {name} have no attention, which llama.cpp needs. Keep more."
+        )
+
+
+def most_influential(influence: Sequence[float], kinds: Sequence[str], count: int) -> list[int]:
+    """The layers with the most in all, where each new place gets a layer of the kind that had it.
+
+    llama.cpp works out some families' windows and RoPE from a layer's number.
+    """
+    best: dict[int, tuple[float, list[int]]] = {-1: (0.0, [])}
+    for place in range(count):
+        paths = {
+            at: [each for last, each in best.items() if last < at]
+            for at, kind in enumerate(kinds)
+            if kind == kinds[place]
+        }
+        best = {at: (max(own)[0] + influence[at], [*max(own)[1], at]) for at, own in paths.items() if own}
+    return max(best.values(), default=(-math.inf, []))[1]
+
+
+def write(folder: Path, out: Path, layers: Sequence[int] | None, tokens: Sequence[int] | None, trust: bool) -> int:
+    """Returns how many parameters are left. Values are copied as they are stored, where that is in 16 bits."""
+    stored, model = Checkpoint.of_model(folder), loading.skeleton(folder, trust, whole=True)
+    layout, first = loading.layout_of(model), miniature.text_layers(model)[0]
+    stack = canonical(next(name for name, module in model.named_modules() if module is first)).removesuffix("0")
+    tables = {layout.embedding, layout.head, *token_tables(text_config(read_settings(folder / "config.json")))}
+    sources: dict[str, str] = {}
+    for name in stored.names:
+        if not (layers and (found := re.match(rf"{re.escape(stack)}(\d+)\.", layout.name_of(name)))):
+            sources[name] = name
+        elif int(found[1]) in layers:
+            sources[re.sub(rf"(?<![^.]){found[1]}\.", f"{layers.index(int(found[1]))}.", name, count=1)] = name
+
+    def by_token(name: str) -> bool:
+        return bool(tokens) and layout.name_of(name).rpartition(".")[0] in tables
+
+    def values(name: str) -> Iterator[torch.Tensor]:
+        pieces = [stored.read(name)[list(tokens or ())]] if by_token(name) else stored.pieces(sources[name])
+        return (each.to(dtype).contiguous() for each in pieces)
+
+    table = next(name for name in stored.names if layout.name_of(name).rpartition(".")[0] in tables)
+    dtype = stored.read(table, slice(1)).dtype
+    shapes = {name: stored.shape(source) for name, source in sources.items()}
+    shapes |= {name: (len(tokens or ()), *shape[1:]) for name, shape in shapes.items() if by_token(name)}
+    write_model(out, {name: (shape, dtype) for name, shape in shapes.items()}, values)
+    write_config(folder, out, layers and len(layers) or None, tokens, str(dtype).removeprefix("torch."))
+    return sum(map(math.prod, shapes.values()))
