@@ -161,7 +161,7 @@ def test_a_missing_damaged_or_huge_image_names_its_row_and_a_blind_model_says_so
     with pytest.raises(tunecast.InputError, match="takes no images"):
         tunecast.preview(job, [f"model={model}"])
     blind = tunecast.preview({"model": str(model)}, train=[{"prompt": "a", "completion": "b", "images": ["c.png"]}])
-    assert "have an image that is left out" in blind.warnings[0]
+    assert "left out: images (dataset.jsonl line 1" in blind.warnings[0]
 
 
 def test_images_read_as_people_see_them():

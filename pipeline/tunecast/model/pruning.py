@@ -34,7 +34,10 @@ def write_config(folder: Path, out: Path, layers: int | None, tokens: Sequence[i
             return {name: renumbered(each, name) for name, each in value.items()}
         if not (new and _TOKEN_SETTING.fullmatch(key)):
             return value
-        return [new[each] for each in value if each in new] if isinstance(value, list) else new.get(value)
+        if isinstance(value, list):
+            return [new[each] for each in value if each in new]
+        # transformers needs a number for a placeholder, such as an image's. It gets one that no token has.
+        return new.get(value, None if value is None or key[:3] in ("pad", "bos", "eos") else own["vocab_size"])
 
     generation = read_settings(folder / "generation_config.json")
     for name, settings in (("config.json", config), ("generation_config.json", generation)):
@@ -61,7 +64,10 @@ def refuse_unprunable(folder: Path, layers: int | None, trust_remote_code: bool)
         pruned = loading.skeleton(short, trust_remote_code, whole=True)
     before = {key: value.shape for key, value in whole.state_dict().items()}
     if changed := [key for key, value in pruned.state_dict().items() if before.get(key) != value.shape]:
-        raise InputError(f"A {name} cannot lose layers, as its {changed[0]} depends on their number. {instead}")
+        raise InputError(
+            f"A {name} cannot be cut to {layers} layer(s), as its {changed[0]} would change shape. Where its layers "
+            "repeat in a pattern, keep whole repeats. Otherwise take out prune.layers."
+        )
     kinds = set(getattr(pruned.config.get_text_config(), "layer_types", None) or ["attention"])
     if not any(re.fullmatch("(full_|sliding_|chunked_)?attention", kind) for kind in kinds):
         raise InputError(

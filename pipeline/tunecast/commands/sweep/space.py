@@ -68,8 +68,7 @@ def typed(config: Config, settings: Mapping[str, str]) -> dict[str, Any]:
 
 def of(config: Config, goal: str, store: Store) -> Space:
     listed = config.sweep or _usual(config, goal, store)
-    values = {key: list(dict.fromkeys(map(_text, own))) for key, own in listed.items()}
-    _check(config, values)
+    values = _checked(config, {key: list(map(_text, own)) for key, own in listed.items()})
     opening = {key: own[0] for key, own in values.items()}
     if goal == "best":
         return Space(values, [opening])
@@ -86,8 +85,9 @@ def _text(value: Any) -> str:
     return "" if value is None else json.dumps(value) if isinstance(value, list | dict) else str(value)
 
 
-def _check(config: Config, values: Mapping[str, Sequence[str]]) -> None:
-    """Each value by itself, so that a mistake shows before any training."""
+def _checked(config: Config, values: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """Each value by itself, so that a mistake shows before any training, and in one spelling."""
+    found = {}
     sections = {name.rpartition(".")[0] for name in setting_names(Config)}
     for key, own in values.items():
         if any(f"{key}.".startswith(f"{each}.") for each in FIXED) or key in sections:
@@ -97,11 +97,11 @@ def _check(config: Config, values: Mapping[str, Sequence[str]]) -> None:
         if not 0 < len(own) <= MOST_VALUES:
             raise InputError(f"sweep: {key} lists {len(own):,} values. Give it from 1 to {MOST_VALUES}.")
         others = {name: listed[0] for name, listed in values.items() if listed and name.startswith("prune.")}
-        for text in own:
-            try:
-                load_config(config, overrides(others | {key: text}))
-            except InputError as error:
-                raise InputError(f"sweep: {str(error).removeprefix(f'{config.name}: ')}") from error
+        try:
+            found[key] = list(dict.fromkeys(_text(typed(config, others | {key: text})[key]) for text in own))
+        except InputError as error:
+            raise InputError(f"sweep: {str(error).removeprefix(f'{config.name}: ')}") from error
+    return found
 
 
 def _usual(config: Config, goal: str, store: Store) -> dict[str, list[Any]]:

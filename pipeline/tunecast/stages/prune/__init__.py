@@ -97,6 +97,7 @@ def prune(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, pha
         parameters=made.facts.parameters,
         parameters_before=architecture.facts.parameters,
     )
+    run.show(pruning=summary)
     return Pruned(small, whole, data, summary)
 
 

@@ -1,0 +1,109 @@
+"""`tunecast sweep`."""
+
+import pytest
+from kit import programs, tiny
+
+import tunecast
+from tunecast.commands.sweep import space
+from tunecast.config.load import load_config
+from tunecast.data.encode import read_examples
+from tunecast.data.packed import Packed
+from tunecast.store.artifacts import Store
+
+QUICK = {"verify": {"samples": 16, "original_minutes": 0}}
+
+
+def stage(result, name):
+    return next(each for each in result.stages if each.name == name)
+
+
+def test_the_best_trial_is_chosen_on_other_rows_and_is_not_trained_again(tmp_path, model, executed):
+    rates = {"train.learning_rate": [0.01, 0.005, 1e-7]}
+    job = tiny.write_config(tmp_path, model, sweep=rates, train={"max_steps": 40}, **QUICK)
+    result = tunecast.sweep(job)
+    trials = {each.settings["train.learning_rate"]: each for each in result.trials}
+    assert len(trials) == 3 and result.best.score == max(each.score or 0 for each in result.trials) > 0.9
+    assert result.ok and result.files[0].kl < 0.001 and stage(result, "train").status == "cached"
+    assert "Trials" in (result.output / "report.html").read_text()
+
+    executed.clear()
+    assert tunecast.sweep(job).trials == result.trials and not executed
+    more = tunecast.sweep(job, ["sweep={train.learning_rate: [0.01, 0.005, 1.0e-7, 1.0e-8]}"])
+    assert more.trials[:3] == result.trials and more.trials[3].state == "stopped early" and more.trials[3].score is None
+
+
+def test_validation_rows_are_neither_trained_on_nor_reported(tmp_path, model):
+    job = tiny.write_config(tmp_path, model)
+
+    def rows(*overrides):
+        folder = stage(tunecast.run(job, overrides, until="data"), "data").path
+        listed = {
+            each.stem: {tuple(row.prompt_ids) for row in read_examples(each, 999)}
+            for each in folder.glob("[hv]*.jsonl")
+        }
+        samples = Packed(folder / "train")
+        return listed | {
+            "train": {tuple(ids[: flags.index(True)]) for ids, flags in map(samples.__getitem__, range(len(samples)))}
+        }
+
+    plain, split = rows(), rows("data.validation=0.2")
+    assert split["held_out"] == plain["held_out"] and len(split["validation"]) > 20
+    assert split["train"] == plain["train"] - split["validation"] and split["validation"] < plain["train"]
+
+
+def test_smallest_stops_at_the_last_size_that_is_level(tmp_path):
+    base = tiny.write_model(tmp_path / "base", num_hidden_layers=4)
+    searched = {"prune.layers": [1, 4], "train.max_steps": [60, 1]}
+    job = tiny.write_config(
+        tmp_path, base, sweep=searched, prune={"choose": "first"}, train={"method": "full"}, **QUICK
+    )
+    result = tunecast.sweep(job, goal="smallest")
+    assert result.best.settings == {"prune.layers": 1, "train.max_steps": 60} and result.pruning.layers == [0]
+    assert [each.standing for each in result.trials if each.settings["train.max_steps"] == 1] == ["worse"] * 2
+
+
+@pytest.mark.promise
+def test_a_killed_sweep_goes_on_with_the_trial_that_it_was_in(tmp_path, model, store):
+    job = tiny.write_config(tmp_path, model, sweep={"train.seed": [0, 1]}, train={"checkpoint_minutes": 0}, **QUICK)
+    process, mark = programs.start("sweep", job, "--no-prefect", log=(log := tmp_path / "log"))
+    programs.wait_for(lambda: "Trial 2" in log.read_text() and list(store.glob("**/checkpoint-[2-9]")))
+    process.kill()
+    programs.wait_for(lambda: not programs.marked(mark))
+    reply = programs.tunecast("sweep", job, "--no-prefect")
+    assert reply["ok"] and "Trial 1:" not in reply["stderr"] and "resuming from checkpoint" in reply["stderr"]
+    assert [each["settings"] for each in reply["trials"]] == [{"train.seed": 0}, {"train.seed": 1}]
+
+
+def test_a_sweep_with_no_finished_trial_says_why_and_keeps_what_it_trained(tmp_path, model, store):
+    job = tiny.write_config(tmp_path, model, sweep={"train.max_steps": [100_000]})
+    with pytest.raises(tunecast.TunecastError, match="No trial finished in 0.01 minute"):
+        tunecast.sweep(job, minutes=0.01)
+    assert list(store.glob("**/checkpoint-*"))
+    with pytest.raises(tunecast.TunecastError, match="No trial finished. prune.layers is 7, but the model has only 2"):
+        tunecast.sweep(job, ["sweep={prune.layers: [7]}"])
+
+
+@pytest.mark.parametrize(
+    "searched, options, said",
+    [
+        ({"train.learning_rat": [1]}, {}, "learning_rate"),
+        ({"train.rank": [8, "many"]}, {}, "train.rank"),
+        ({"train.rank": []}, {}, "lists 0 values"),
+        ({"prune.layers": [2, 0]}, {}, "leaves none"),
+        ({"data.eval": ["a.csv"]}, {}, "cannot be searched"),
+        ({"train.rank": [8]}, {"goal": "quickest"}, "best or smallest"),
+        ({"train.rank": [8]}, {"minutes": 0}, "more than 0 minutes"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_any_trial(tmp_path, model, executed, searched, options, said):
+    with pytest.raises(tunecast.InputError, match=said):
+        tunecast.sweep(tiny.write_config(tmp_path, model, sweep=searched), **options)
+    assert not executed
+
+
+def test_with_no_lists_the_search_begins_with_the_config_and_prunes_only_for_the_smallest(tmp_path, model):
+    config = load_config(tiny.write_config(tmp_path, model))
+    best, smallest = (space.of(config, goal, Store()) for goal in ("best", "smallest"))
+    assert best.first == [{"train.learning_rate": "0.01", "train.max_steps": "60", "train.method": "lora"}]
+    assert smallest.values.keys() - best.values.keys() == {"prune.layers", "prune.vocabulary"}
+    assert list(dict.fromkeys(each["prune.layers"] for each in smallest.first)) == ["2", "1"]
