@@ -3,7 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import audit, card, export, fitting, large, phases, small, training
+from benchmarks import audit, card, defaults, export, fitting, large, phases, pruning, small, training
 
 BENCHMARKS = {
     "train": training.short_rows,
@@ -22,6 +22,10 @@ BENCHMARKS = {
     "verify": small.verify,
     "rows": small.rows,
     "audit": audit.audit,
+    "small": pruning.small,
+    "race": pruning.race,
+    "small-json": pruning.on_json,
+    "defaults": defaults.compare,
 }
 
 for name in sys.argv[1:] or BENCHMARKS:

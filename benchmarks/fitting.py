@@ -1,14 +1,10 @@
 """Fitted files beside the plain ones and those with an importance matrix, in `llama-server` on held-out rows."""
 
-import ast
 import json
-import random
-import sysconfig
-from pathlib import Path
 
 from kit import tiny
 
-from benchmarks import inputs
+from benchmarks import inputs, tasks
 from benchmarks.export import TUNECAST
 from benchmarks.measure import measure
 
@@ -47,19 +43,8 @@ def labels(folder):
         _report(folder, way, [*arguments, "verify.samples=1000"], ["Q2_K" if way == "fitted" else "Q4_K_M"])
 
 
-def _docstrings():
-    """The first paragraph of each short docstring in Python's standard library, asked for by its signature."""
-    for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
-                told = " ".join((ast.get_docstring(node) or "").split("\n\n")[0].split())
-                if 40 <= len(told) <= 240:
-                    yield f"Describe {file.stem}.{node.name}({ast.unparse(node.args)})", told
-
-
 def prose(folder):
-    rows = list(dict(_docstrings()).items())
-    random.Random(0).shuffle(rows)
+    rows = tasks.prose()
     config = {"model": "ibm-granite/granite-4.0-350m", "verify": {"samples": 60, "max_kl": 100}}
     config["data"] = {"train": str(tiny.write_table(folder / "train.csv", rows[60:]))}
     config["data"] |= {"eval": str(tiny.write_table(folder / "test.csv", rows[:60]))}

@@ -39,9 +39,9 @@ def model(size, folder):
     return tiny.write_model(folder / size, vocab_size=49152, tie_word_embeddings=True, **shape)
 
 
-def rows():
+def rows(name="banking77.yaml"):
     """A config and its overrides: Banking77, from the folder in BANKING77 or from its public address."""
-    config, local = CONFIGS / "banking77.yaml", os.environ.get("BANKING77")
+    config, local = CONFIGS / name, os.environ.get("BANKING77")
     if local:
         return config, [f"data.train={local}/train.csv", f"data.eval={local}/test.csv"]
     try:

@@ -10,7 +10,7 @@ VARIANTS = {
 }
 
 
-def train(model, rows_file, batch, steps, variant, timer="clock", checkpointing=""):
+def train(model, rows_file, batch, steps, variant, timer="clock", checkpointing="", rate=2e-5):
     import datasets
     import peft
     import torch
@@ -32,7 +32,7 @@ def train(model, rows_file, batch, steps, variant, timer="clock", checkpointing=
         str(Path(rows_file).with_name("recipe")), per_device_train_batch_size=int(batch), max_steps=int(steps),
         bf16=precision == "bf16", fp16=precision == "fp16", use_cpu=not torch.cuda.is_available(),
         gradient_checkpointing=bool(checkpointing), pad_to_multiple_of=None, max_length=None, save_strategy="no",
-        dataset_kwargs={"skip_prepare_dataset": True}, **VARIANTS[variant],
+        learning_rate=rate, dataset_kwargs={"skip_prepare_dataset": True}, **VARIANTS[variant],
     )  # fmt: skip
     trainer = trl.SFTTrainer(
         base,
@@ -45,6 +45,7 @@ def train(model, rows_file, batch, steps, variant, timer="clock", checkpointing=
         # TRL casts the adapter to bf16, which fp16's loss scaling cannot take.
         parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
     trainer.train()
+    return trainer.model
 
 
 def make_adapter(model, out):

@@ -65,10 +65,10 @@ def test_after_kill_9_the_same_command_gives_the_same_files(unbroken, tmp_path, 
 @pytest.mark.full
 @pytest.mark.parametrize("seed", range(MOMENTS))
 def test_a_fault_at_a_random_moment_changes_nothing(unbroken, tmp_path, seed):
-    """Any 16 seeds in a row try each job in each way. Half of the moments fall in the stages that set a job apart."""
-    chance, job, way = random.Random(seed), list(faults.JOBS)[seed % 4], faults.WAYS[seed // 4 % 4]
+    """Any 20 seeds in a row try each job in each way. Half of the moments fall in the stages that set a job apart."""
+    chance, job, way = random.Random(seed), list(faults.JOBS)[seed % 5], faults.WAYS[seed // 5 % 4]
     stages = made(unbroken(job))
     own = [each for each in stages if each.kind in faults.OWN_KINDS.get(job, ("train",))]
-    stage, prefect = chance.choice(chance.choice([stages, own])), seed % 5 == 0
+    stage, prefect = chance.choice(chance.choice([stages, own])), seed % 6 == 0
     print(job, way, stage.kind, "under Prefect" * prefect)
     strike_and_finish(unbroken(job), tmp_path, stage, chance.random(), way, prefect)

@@ -109,6 +109,15 @@ def test_the_deployments_run_show_cache_hits_and_tell_why_they_fail(job, tmp_pat
 
 
 @pytest.mark.full
+def test_each_trial_of_a_sweep_is_a_run_of_its_own_and_one_may_fail(job, tmp_path):
+    with served(tmp_path) as env:
+        assert deploy(env, "sweep/default", "sweep={prune.layers: [9, 1]}")["status"] == 0
+        trials = [run["state_name"] for run in api(env, "flow_runs") if run["parent_task_run_id"]]
+    assert sorted(trials) == ["Completed", "Failed"]
+    assert json.loads((tmp_path / "out" / "report.json").read_text())["best"]["settings"] == {"prune.layers": 1}
+
+
+@pytest.mark.full
 def test_each_phase_is_a_task_of_its_own_and_is_cached_the_second_time(job, tmp_path):
     tiny.write_lines(tmp_path / "pairs.jsonl", [{"prompt": a, "chosen": b, "rejected": "no"} for a, b in tiny.ROWS])
     phases = [{"method": method, "data": "pairs.jsonl", "max_steps": 2} for method in ("dpo", "orpo")]
@@ -183,9 +192,9 @@ def test_two_workers_with_their_own_folders_share_only_an_s3_store(model, tmp_pa
     from tunecast.folders import tools_folder
 
     @contextlib.contextmanager
-    def worker(name, pool, env):
+    def worker(name, pool, env, with_rows=False):
         config = tiny.write_config(tmp_path / name, model, train={"max_steps": 20})
-        if pool != "tunecast-train":
+        if pool != "tunecast-train" and not with_rows:
             (config.parent / "train.csv").unlink()
         own = (
             os.environ | env | {"XDG_CACHE_HOME": str(tmp_path / name / "cache"), "TUNECAST_TOOLS": str(tools_folder())}
@@ -216,6 +225,14 @@ def test_two_workers_with_their_own_folders_share_only_an_s3_store(model, tmp_pa
             not (gpu / "out").exists()
             and json.loads((cpu / "out" / "report.json").read_text())["files"][0]["kl"] < 0.001
         )
+        with (
+            worker("trials", "tunecast-train", env | storage) as trials,
+            worker("sweep", "tunecast-export", env | storage, with_rows=True) as sweeping,
+        ):
+            assert deploy(env, "sweep/pool", "sweep={train.seed: [1, 2]}")["status"] == 0
+        report = json.loads((sweeping / "out" / "report.json").read_text())
+        assert [each["state"] for each in report["trials"]] == ["finished"] * 2 and not (trials / "out").exists()
+        assert [each["status"] for each in report["stages"] if each["name"] == "train"] == ["cached"]
         with worker("third", "tunecast-export", env | storage) as third:
             assert deploy(env, "export-only/pool", "export.quants=[Q8_0]")["status"] == 0
         stages = {

@@ -41,8 +41,15 @@ def _vision(folder, _):
     return pictures.write_config(folder, base, train=SAVING | {"max_steps": 12})
 
 
-JOBS = {"plain": _plain, "phases": _phases, "fit": _fit, "vision": _vision}
+def _pruned(folder, _):
+    base = tiny.write_model(folder.with_name("once-deep-for-faults"), num_hidden_layers=4)
+    tuning = SAVING | {"method": "full", "learning_rate": 0.003, "max_steps": 40}
+    return tiny.write_config(folder, base, prune={"layers": 2, "vocabulary": True}, train=tuning, **QUICK)
+
+
+JOBS = {"plain": _plain, "phases": _phases, "fit": _fit, "vision": _vision, "pruned": _pruned}
 OWN_KINDS = {"phases": ("phase",), "fit": ("lesson", "fit", "fitted"), "vision": ("train", "projector", "verify")}
+OWN_KINDS["pruned"] = ("layers", "prune", "train")
 WAYS = ("kill", "hangup", "closed pipe", "full disk")
 
 # The store moves to a small disk, which is filled once the file `strike` is there.

@@ -29,6 +29,7 @@ from tunecast.stages.lora import ConvertLora
 from tunecast.stages.merge import Merge
 from tunecast.stages.phase import TrainPhase
 from tunecast.stages.phase.objective import Objective
+from tunecast.stages.prune import ChooseLayers, Prune
 from tunecast.stages.publish import Bundle, Entry
 from tunecast.stages.quantize import Quantize
 from tunecast.stages.reference import RecordReference
@@ -104,6 +105,15 @@ def test_every_kind_of_stage_keeps_its_cache_key(monkeypatch):
         "verify/7433933191a21317f0d0106fae6038de",
         "lora/cb6f91b829d73d39ad57b5f76bfe4460",
         "publish/a4a513f87157f3f8116a2c3e65a09811",
+    ]
+
+
+def test_what_a_pruned_training_follows_from_keeps_its_cache_key():
+    a, b, c, d = (Content(letter * 32, Path()) for letter in "abcd")
+    chosen = ChooseLayers(Model(Base(a, "nf4"), 512), b, c, 2, True, d, "cpu")
+    assert [chosen.id, Prune(a, b, (0, 2), c, (d,), True, False).id] == [
+        "layers/0b356284dbc6afcf52a7b59520bdd0d7",
+        "prune/c1f32185e27dea9a4211893973f5a10b",
     ]
 
 

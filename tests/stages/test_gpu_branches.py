@@ -291,3 +291,18 @@ def test_a_gpu_that_llama_cpp_reaches_through_vulkan_counts_as_one(tmp_path, lis
     (server := tmp_path / "llama-server").write_text(f"#!/bin/sh\necho 'Available devices:'; echo '{listed}'\n")
     server.chmod(0o755)
     assert toolchain.Runtime("any", tmp_path).uses_gpu() == used
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["t4", "mac"])
+def test_layers_are_chosen_and_tuned_in_full_on_the_gpu_and_no_stage_keeps_its_memory(tmp_path, tools, kind):
+    pairs = [{"prompt": text, "chosen": label, "rejected": "no"} for text, label in tiny.ROWS]
+    phases = [{"method": "dpo", "data": tiny.write_lines(tmp_path / "pairs.jsonl", pairs).name, "max_steps": 3}]
+    settings = {"train": {"method": "full", "learning_rate": 0.003}, "prune": {"layers": 2, "vocabulary": True}}
+    base = tiny.write_model(tmp_path / "base", num_hidden_layers=4)
+    job = tiny.write_config(tmp_path, base, phases=[phases[0] | {"learning_rate": 1e-5}], **settings)
+    result, said = on_card(SHORT_FIT + "watch.run(sys.argv[1])", job, card=kind)
+    assert result["ok"], result["error"]
+    assert result["models"]["trained"]["exact_match"] > 0.9 and "the CPU" not in said
+    assert {each["kind"] for each in result["used"] if each["peak"]} >= {"layers", "train", "phase", "reference"}
+    assert [each for each in result["used"] if each["held"]] == []

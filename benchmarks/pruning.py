@@ -1,0 +1,107 @@
+"""A pruned model on Banking77, beside the QLoRA recipe and the whole model's Q4_K_M, and on JSON."""
+
+import json
+import random
+import time
+from concurrent import futures
+from pathlib import Path
+
+import tunecast
+from benchmarks import defaults, inputs, recipe, tasks
+from benchmarks.export import TUNECAST
+from benchmarks.measure import measure, python
+from tunecast.config.schema import LlamaCppSettings
+from tunecast.llamacpp import server as servers
+from tunecast.llamacpp.tools import Tools
+
+SMALL = "banking77-small.yaml"
+BRIEF = ["verify.samples=64", "verify.original_minutes=0", "export.fit=false"]
+QUICK = ["prune.layers=4", "prune.choose=first", "train.epochs=1", "train.neftune_noise_alpha=", *BRIEF]
+TARGET, RECIPE_GETS, RECIPE_BATCH = 0.85, 5, 16
+
+
+def _run(folder, name, *more, command="run"):
+    config, overrides = inputs.rows(name)
+    run = measure(
+        [*TUNECAST, command, config, *overrides, f"output={folder / 'out'}", *more, "--no-prefect", "--json"], folder
+    )
+    return json.loads(run.output), run.seconds
+
+
+def _accuracy(file, folder):
+    """On every test row, as a client of the prebuilt `llama-server` asks, with no grammar."""
+    runtime, rows = Tools(LlamaCppSettings(runtime="prebuilt")).for_checks(), tasks.banking77("eval")
+    with servers.serve(runtime, Path(file["path"]), folder / "server.log", 256, 8) as server:
+
+        def is_right(row):
+            asked = {"messages": [{"role": "user", "content": row[0]}], "max_tokens": 24, "temperature": 0}
+            return server.ask("/v1/chat/completions", asked)["choices"][0]["message"]["content"] == row[1]
+
+        with futures.ThreadPoolExecutor(8) as pool:
+            right = sum(pool.map(is_right, rows))
+    told = f"{file['quant']}, {file['bytes'] / 1e6:.1f} MB, {file['rows_per_second']} rows/s"
+    print(f"{told}, {right} of {len(rows)} right: {right / len(rows):.2%}", flush=True)
+    return right / len(rows)
+
+
+def small(folder):
+    reply, seconds = _run(folder, SMALL)
+    print(f"{seconds:.0f} s", {each["name"]: round(each["seconds"]) for each in reply["stages"]}, reply["pruning"])
+    print(
+        {name: each["exact_match"] for name, each in reply["models"].items()},
+        *(each["text"] for each in reply["verdict"]),
+        sep="\n",
+    )
+    _accuracy(reply["files"][0], folder)
+
+
+def train_and_score(model, rows_file, steps, tests_file):
+    """An answer is right if each of its tokens is the likeliest, which is what greedy decoding needs."""
+    import torch
+
+    began = time.monotonic()
+    tuned = recipe.train(model, rows_file, RECIPE_BATCH, steps, "grouped by length", rate=1e-3).eval()
+    seconds, rows, right = time.monotonic() - began, json.loads(Path(tests_file).read_text()), 0
+    for at in range(0, len(rows), 25):
+        ids, labels = (
+            torch.nn.utils.rnn.pad_sequence([torch.tensor(row[key]) for row in rows[at : at + 25]], True, pad)
+            for key, pad in (("input_ids", 0), ("labels", -100))
+        )
+        with torch.no_grad():
+            chosen = tuned(input_ids=ids).logits.argmax(-1)[:, :-1]
+        right += int(((chosen == labels[:, 1:]) | (labels[:, 1:] < 0)).all(-1).sum())
+    print(f"RESULT the recipe: {steps} steps in {seconds:.0f} s give {right / len(rows):.1%} on {len(rows)} test rows")
+
+
+def race(folder):
+    """The recipe gets the same short template and the whole vocabulary, and five times our wait for its steps alone."""
+    _, seconds = _run(folder, SMALL, *QUICK, "--until", "train")
+    print(f"Tunecast, from the command to the end of training: {seconds:.0f} s")
+    reply, more = _run(folder, SMALL, *QUICK)
+    print(f"The export and the checks: {more:.0f} s")
+    if _accuracy(reply["files"][0], folder) < TARGET:
+        print(f"That is short of {TARGET:.0%}.")
+    [whole] = _run(folder, "banking77.yaml", *BRIEF, "train.max_steps=20", "export.quants=[Q4_K_M]")[0]["files"]
+    print(f"The whole model's Q4_K_M: {whole['bytes'] / 1e6:.0f} MB, {whole['rows_per_second']} rows/s", flush=True)
+
+    config, overrides = inputs.rows(SMALL)
+    for split in ("train", "eval"):
+        pairs = tasks.banking77(split)
+        pairs = pairs if split == "train" else random.Random(0).sample(pairs, 500)
+        rows = [{"text": text, "category": label} for text, label in pairs]
+        shown = tunecast.preview(config, [*overrides, "prune="], rows=None, train=rows).samples
+        (folder / f"{split}.json").write_text(
+            json.dumps([{"input_ids": each.ids, "labels": each.labels} for each in shown])
+        )
+    model, rows = inputs.model("135M", folder), folder / "train.json"
+    step = measure(python(recipe.train, model, rows, RECIPE_BATCH, 9, "grouped by length"), folder).output
+    steps = round(RECIPE_GETS * seconds / json.loads(step.split("CLOCK")[1].splitlines()[0])[0])
+    print(measure(python(train_and_score, model, rows, steps, folder / "eval.json"), folder).output.split("RESULT ")[1])
+
+
+def on_json(folder):
+    searched = "sweep={prune.layers: [30, 20, 12, 6, 3]}"
+    settings = ["prune.vocabulary=true", "train.method=full", "train.learning_rate=3e-4", "data.validation=0.2"]
+    command = [*TUNECAST, "sweep", *defaults.job(folder, "objects"), searched, *settings, "export.quants=[Q8_0]"]
+    reply = json.loads(measure([*command, "--goal", "smallest", "--no-prefect", "--json"], folder).output)
+    print(*reply["trials"], reply["best"]["number"], reply["files"][0]["metrics"], *reply["warnings"], sep="\n")
