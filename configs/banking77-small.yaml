@@ -22,7 +22,7 @@ train:
   epochs: 8
   warmup_ratio: 0.05
   weight_decay: 0.05
-  neftune_noise_alpha: 15
+  neftune_noise_alpha: 12
   max_length: 256
 export:
   quants: [Q4_0]

@@ -14,7 +14,19 @@ from tunecast.engine.stage import Stage
 PACKAGE = ROOT / "pipeline" / "tunecast"
 LAYERS = [
     {"errors", "folders", "memory", "progress", "processes", "outcome", "config", "store", "sources"},
-    {"tokenizer", "vision", "data", "llamacpp", "model", "checks", "evaluation", "ollama", "report", "results"},
+    {
+        "tokenizer",
+        "vision",
+        "data",
+        "llamacpp",
+        "model",
+        "checks",
+        "evaluation",
+        "ollama",
+        "report",
+        "results",
+        "teacher",
+    },
     {"engine"},
     {"stages"},
     {"pipeline"},

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from tunecast.errors import CheckError, InputError, StageError, TunecastError
 
 if TYPE_CHECKING:
-    from tunecast.api import chat, compare, eval, export, plan, preview, repair, run, runs, sweep, verify
+    from tunecast.api import chat, compare, eval, export, plan, preview, repair, run, runs, sweep, teach, verify
     from tunecast.results import Preview, Result
 
 __all__ = [
     "CheckError", "InputError", "Preview", "Result", "StageError", "TunecastError",
-    "chat", "compare", "eval", "export", "plan", "preview", "repair", "run", "runs", "sweep", "verify",
+    "chat", "compare", "eval", "export", "plan", "preview", "repair", "run", "runs", "sweep", "teach", "verify",
 ]  # fmt: skip
 
 

@@ -79,6 +79,13 @@ def sweep(
     return _checked(sweeps.sweep(asked, functools.partial(run_trial, Request(), config), Request()), check)
 
 
+def teach(config: ConfigSource, overrides: Overrides = (), *, output: str | os.PathLike[str] | None = None) -> Result:
+    """Have the teacher make the rows, and write them to `output` as JSON Lines."""
+    from tunecast.commands import teach as teaching
+
+    return _checked(teaching.teach(config, _texts(overrides), Path(output) if output else None), True)
+
+
 def plan(config: ConfigSource, overrides: Overrides = ()) -> Result:
     """Say which stages would run, and why. Nothing is run or downloaded."""
     return _checked(foresee(config, _texts(overrides)), True)

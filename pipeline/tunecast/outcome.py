@@ -256,6 +256,16 @@ class Pruning(BaseModel):
     parameters_before: int
 
 
+class Teaching(BaseModel):
+    """The rows that a teacher made."""
+
+    teacher: str
+    source: Literal["inputs", "examples", "documents"]
+    rows: int
+    left_out: dict[str, int] = {}
+    """By the reason."""
+
+
 class Trial(BaseModel):
     """One training of a sweep, scored as a file on the validation rows."""
 
@@ -292,6 +302,7 @@ class Verdict(BaseModel):
     """What the original was told as `prompted`."""
     audit: AuditSummary | None = None
     pruning: Pruning | None = None
+    teaching: Teaching | None = None
     phases: list[PhaseResult] = []
     files: list[FileResult] = []
     models: dict[str, Figures] = {}

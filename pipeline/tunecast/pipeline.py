@@ -28,6 +28,9 @@ from tunecast.stages.rehearse import rehearse
 from tunecast.stages.round_trip import parse_turns
 from tunecast.stages.source import Source, find_source
 from tunecast.stages.stamp import stamp
+from tunecast.stages.teach import teach
+from tunecast.stages.teach.logits import record_logits
+from tunecast.stages.teach.scoring import score_teacher, try_judge
 from tunecast.stages.tokenizer import Tokenizer, export_tokenizer
 from tunecast.stages.train import train
 from tunecast.stages.trial import first_type, merge_as_trained, score_trial
@@ -42,6 +45,7 @@ def pipeline(run: Run) -> None:
     reference = record_reference(run, tuned, data)
     original = evaluate_original(run, tuned, data, reference, audited, pruned)
     yardsticks = score_yardsticks(run, tuned, original, audited, pruned)
+    yardsticks = score_teacher(run, tuned, original, yardsticks) or yardsticks
     baseline = assess_tuning(run, tuned, data, phase_rows, audited, reference, original, yardsticks, pruned)
 
     merged = merge(run, tuned, reference)
@@ -72,13 +76,18 @@ def trial(run: Run) -> None:
 def _train(run: Run) -> tuple[Tuned, Data | None, list[Prepared], Audited | None, Rehearsal, Pruned | None]:
     refuse_conflicts(run)
     source = find_source(run)
+    source = teach(run, source) or source
     tokenizer, data, phase_rows = _prepare(run, source)
     if pruned := prune(run, source, tokenizer, data, phase_rows):
         tokenizer, data, phase_rows = _prepare(run, source := pruned_source(run, pruned))
     audited = audit_data(run, source, tokenizer, data, phase_rows)
     try_metrics(run, data)
+    source = try_judge(run, source, data) or source
     rehearsal = rehearse(run, source, tokenizer, data)
     parse_turns(run, rehearsal, data, phase_rows)
+    for at, phase in enumerate(numbered_phases(run.config)):
+        if phase.settings.method == "distill":
+            phase_rows[at] = record_logits(run, phase, phase_rows[at], source, tokenizer)
 
     trained = train(run, source, tokenizer, data, rehearsal)
     adopted = adopt(run, source, tokenizer, data, rehearsal)
@@ -92,5 +101,5 @@ def _train(run: Run) -> tuple[Tuned, Data | None, list[Prepared], Audited | None
 def _prepare(run: Run, source: Source) -> tuple[Tokenizer, Data | None, list[Prepared]]:
     tokenizer = export_tokenizer(run, source)
     data = prepare_data(run, source, tokenizer)
-    phase_rows = [prepare_phase(run, phase, source, tokenizer) for phase in numbered_phases(run.config)]
+    phase_rows = [prepare_phase(run, phase, source, tokenizer, data) for phase in numbered_phases(run.config)]
     return tokenizer, data or rows_to_check_on(run, phase_rows), phase_rows

@@ -45,6 +45,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     preview.add_argument("--rows", type=_row_count, default=3, metavar="N|all")
     audit = command("audit", "find duplicates, conflicts, leaks, and rare or suspect labels; change nothing")
     audit.add_argument("-o", "--output", type=Path, metavar="OUT.csv")
+    teach = command("teach", "have the teacher make the rows, and stop there")
+    teach.add_argument("-o", "--output", type=Path, metavar="ROWS.jsonl")
     command("plan", "say what would run and why; run nothing")
     run = command("run", "train, export and check: everything that is not cached")
     export = command("export", "as run, but never train; CONFIG may be a model, an adapter, or an id from `cache ls`")

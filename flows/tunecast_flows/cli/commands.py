@@ -38,6 +38,15 @@ def sweep(options: Namespace) -> Reply:
     )
 
 
+def teach(options: Namespace) -> Reply:
+    from tunecast.commands.teach import teach
+
+    fields, shown = _reply(result := teach(options.config, options.overrides, options.output))
+    if result.ok and (made := result.teaching):
+        shown += f"\n\n{made.rows:,} model-labelled rows are in {options.output or 'the store'}."
+    return fields, shown
+
+
 def plan(options: Namespace) -> Reply:
     from tunecast.commands.plan import plan
 
@@ -56,9 +65,9 @@ def preview(options: Namespace) -> Reply:
 def init(options: Namespace) -> Reply:
     from tunecast.commands.init import write_config
 
-    path, guesses = write_config(options.data, options.output, options.model)
+    path, guesses, command = write_config(options.data, options.output, options.model)
     return {"config": str(path), "warnings": guesses}, text.printable(
-        "\n".join([f"Wrote {path}.", *guesses, f"Next: tunecast preview {shlex.quote(str(path))}"])
+        "\n".join([f"Wrote {path}.", *guesses, f"Next: tunecast {command} {shlex.quote(str(path))}"])
     )
 
 

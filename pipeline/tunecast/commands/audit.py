@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from tunecast.commands.teach import with_made_rows
 from tunecast.config.load import ConfigSource, load_config
 from tunecast.config.schema import Config
 from tunecast.data import pictures
@@ -21,7 +22,7 @@ COLUMNS = ("kind", "file", "line", "prompt", "answer", "suggestion", "detail")
 
 
 def audit(source: ConfigSource, overrides: Sequence[str], output: Path | None) -> AuditResult:
-    config = load_config(source, overrides)
+    config = with_made_rows(load_config(source, overrides))
     if not config.has_rows:
         raise InputError("There are no rows to audit: set data.train.")
     if output:
@@ -51,5 +52,5 @@ def audit_config(config: Config, most: int | None = None) -> Audit:
     own = dataset_of(config, train, held_out)
     images = bool(pictures.survey([*train, *held_out], own.shapes, most))
     images = images and bool(settings.image or find_models(config, store, fetch=True).has_vision)
-    phases = [phase_dataset(config, each, store, fetch=True) for each in config.phases]
+    phases = [phase_dataset(config, each, store, fetch=True) for each in config.phases if each.data]
     return audits.audit([own, *phases], images, most)

@@ -32,12 +32,14 @@ from tunecast.stages.audit import ROWS, AuditRows, stored_rows
 from tunecast.stages.data import write_lines
 from tunecast.stages.evaluate import evaluate_file
 from tunecast.stages.original import chosen_metrics
+from tunecast.stages.teach.local import teacher_of
 from tunecast.stages.tuning.described import add_scores
 from tunecast.stages.untuned import original_gguf
 from tunecast.store import files
 from tunecast.store.artifacts import Artifact
 from tunecast.store.content import Content
 from tunecast.store.published import current, published, published_file, require_as_written
+from tunecast.teacher.judge import JUDGE, Judge
 from tunecast.tokenizer.chat import Chat
 from tunecast.vision.image_store import MARKER, ImageStore
 
@@ -84,7 +86,9 @@ def _evaluate(run: Run, rows: str, output: Path | None, folder: Path) -> Result:
 
     answered = [each for each in examples if each.answer is not None]
     suited = metrics.suited_to(answered[:ROWS_TO_CHOOSE_BY], Thoughts.of(eval_set.chat))
-    chosen = [metric for metric in chosen_metrics(config, suited) if metric.name != compare.LOSS]
+    was_judged = config.teacher and JUDGE in report.models["trained"].metrics
+    judge = Judge(JUDGE, teacher=teacher_of(config, run.store, fetch=True)) if was_judged else None
+    chosen = [metric for metric in chosen_metrics(config, suited, judge) if metric.name != compare.LOSS]
     scores = {name: score(eval_set, own, chosen) for name, own in answers.items()}
     for name, each in scores.items():
         add_scores(result.answers, name, each)
@@ -137,7 +141,7 @@ def _examples(
     config: Config, chat: Chat, found: Sequence[tables.DataFile], result: Result, images: ImageStore | None
 ) -> tuple[list[Example], list[Any]]:
     """Each with its cells, as the file has them."""
-    columns, examples, cells = Columns.of(config.data), [], []
+    columns, examples, cells = dataclasses.replace(Columns.of(config.data), prompt=config.data.prompt), [], []
     walk = Walk(chat, columns, config.train.max_length, config.data.bad_rows == "stop", image_store=images)
     walk.shapes = Questions(columns)
     unread = (row for source in found for row in readers.read(source, walk.shapes.fits))

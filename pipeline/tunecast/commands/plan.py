@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 
 from tunecast import progress
+from tunecast.commands import teach
 from tunecast.commands.export import open_config
 from tunecast.commands.run import execute
 from tunecast.config.load import ConfigSource
@@ -37,10 +38,15 @@ UNROUNDED_SHARE = 0.15
 
 def plan(source: ConfigSource, overrides: Sequence[str]) -> Result:
     result = Result(**execute(source, overrides, Request(), Plan).model_dump(include=TOLD))
-    if result.ok and any((stage.name, stage.status) == ("train", "pending") for stage in result.stages):
+    pending = {stage.name for stage in result.stages if stage.status == "pending"}
+    if result.ok and pending & {"teach", "train"}:
         store = Store(read_only=True)
         try:
-            result.estimate = _estimate(open_config(source, overrides, store)[0], store)
+            config = open_config(source, overrides, store)[0]
+            is_taught = "teach" not in pending
+            result.estimate = (
+                _estimate(teach.with_made_rows(config), store) if is_taught else teach.estimate(config, store)
+            )
         except TunecastError as error:
             result.fail(str(error), error.exit_status)
     return result

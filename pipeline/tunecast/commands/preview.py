@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunecast.commands.audit import audit_config
+from tunecast.commands.teach import with_made_rows
 from tunecast.config.load import ConfigSource, load_config
 from tunecast.config.schema import Config
 from tunecast.data import encode, pictures
@@ -31,7 +32,7 @@ ROWS_ENCODED = 2000
 
 
 def preview(source: ConfigSource, overrides: Sequence[str], shown: int | None) -> Preview:
-    result = _rows(config := load_config(source, overrides), shown)
+    result = _rows(config := with_made_rows(load_config(source, overrides)), shown)
     result.audit = audit_config(config, ROWS_IN_BRIEF).summary
     result.leaked = result.audit.counts.get("leak", 0)
     result.warn(*result.audit.lines)
@@ -48,7 +49,7 @@ def _rows(config: Config, shown: int | None) -> Preview:
     if not ((models.has_vision or settings.image) and pictures.survey(files, Shapes(Columns.of(settings)))):
         chat = stage.prepare()[0]
         result = _walk(config, files, chat, None, shown) if files else Preview(name=config.name)
-        for numbered in numbered_phases(config):
+        for numbered in (each for each in numbered_phases(config) if each.settings.data):
             _add_phase(result, config, numbered, chat, shown)
         return result
     with temporary() as folder:
@@ -106,7 +107,7 @@ def _add_phase(result: Preview, config: Config, numbered: NumberedPhase, chat: C
     limits = phase.max_length or config.train.max_length, config.data.bad_rows == "stop"
     walk = (
         Walk(chat, rows.columns, *limits)
-        if phase.method == "sft"
+        if phase.kind == "sft"
         else PhaseWalk(chat, phase.method, rows.columns, rows.preference_columns, *limits)
     )
     files, holdout = rows.train, rows.holdout or 0

@@ -17,7 +17,8 @@ from pydantic import BaseModel, ValidationError
 from tunecast.config.foreign import ADVICE, ALIKE, OTHER_NAMES, maker_of
 from tunecast.config.phases import Phase
 from tunecast.config.schema import Config
-from tunecast.config.sections import METRICS, Source, TrainSettings
+from tunecast.config.sections import BOTH_COLUMNS, METRICS, Source, TrainSettings
+from tunecast.config.teacher import KEY
 from tunecast.errors import InputError
 
 MAX_CONFIG_BYTES = 1_000_000
@@ -217,13 +218,17 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         if isinstance(text, dict) and "path" in text:
             return {**text, "path": local_or_remote(text["path"])}
         if isinstance(text, str) and not os.path.exists(local(text)):  # noqa: PTH110 (Path.exists raises on long text)
-            named_file = DATA_SUFFIX.search(text) or text.endswith((".jinja", ".j2"))
+            named_file = DATA_SUFFIX.search(text) or text.endswith((".jinja", ".j2", ".gguf"))
             if "://" in text or (HUB_ID.fullmatch(text) and not named_file):
                 return text
         return local(text)
 
     def script(text: Any) -> Any:
         return local(text) if ".py:" in str(text) else text
+
+    def teacher_model(text: Any) -> Any:
+        """A server's name for a model, such as `llama3:8b`, is no path."""
+        return text if settings["teacher"].get("url") or ":" in str(text) else local_or_remote(text)
 
     def metrics(listed: Any) -> Any:
         names = [each.strip() for each in listed.split(",")] if isinstance(listed, str) else listed
@@ -244,6 +249,10 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         "tokenizer.chat_template": local_or_remote,
         **dict.fromkeys(["output", "export.chat_template", "gate.against", "llamacpp.folder", "verify.prompt"], local),
         "gate.metric": script,
+        "teacher.inputs": local_or_remote,
+        "teacher.json_schema": local,
+        "teacher.documents": lambda named: list(map(local, named)) if isinstance(named, list) else local(named),
+        "teacher.model": teacher_model,
     }
     for name, rule in rules.items():
         section, _, key = name.rpartition(".")
@@ -265,11 +274,17 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _missing(settings: dict[str, Any]) -> list[str]:
+    data, teacher = (each if isinstance(each := settings.get(name), dict) else {} for name in ("data", "teacher"))
+    missing = [] if "model" in settings else ["model is missing: name a hub id or a folder, or set adapter"]
+    if "prompt" in data and "response" not in data and not teacher.get("inputs"):
+        return [*missing * ("adapter" not in settings), f"data: {BOTH_COLUMNS}"]
     if settings.get("adapter"):
         return []
-    data = settings.get("data", {})
-    missing = [] if "model" in settings else ["model is missing: name a hub id or a folder, or set adapter"]
-    if not isinstance(data, dict) or data.get("train") or settings.get("phases"):
+    if teacher.get("inputs") or teacher.get("documents"):
+        return missing
+    if teacher and not (data.get("train") or settings.get("phases")):
+        return [*missing, "teacher has nothing to go by: set teacher.inputs, teacher.documents, or data.train"]
+    if not isinstance(settings.get("data", {}), dict) or data.get("train") or settings.get("phases"):
         return missing
     # A model alone is exported as it is, unless the other settings show that a training was meant.
     train = settings.get("train")
@@ -289,6 +304,10 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["loc"][0] == "phases" and len(problem["loc"]) > 1:
         return _explain_phase(problem)
     path = [str(part) for part in problem["loc"] if isinstance(part, str)]
+    if problem["type"] == "missing":
+        return f"{'.'.join(path)} is missing"
+    if path[0] == "teacher" and path[-1].endswith(("key", "token")):
+        return f"{'.'.join(path)} is not a setting, as a config is stored. Put the key in the variable {KEY}."
     if problem["type"] == "extra_forbidden":
         return f"{'.'.join(path)} is not a setting. {ADVICE.get(path[-1]) or _suggestion(path)}"
     while len(path) > 1 and _type_at(path) is None:

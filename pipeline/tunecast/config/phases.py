@@ -19,6 +19,7 @@ from tunecast.config.sections import (
 
 DEFAULTS: dict[str, dict[str, Any]] = {
     "sft": {},
+    "distill": {},
     "dpo": {"learning_rate": 5e-5, "beta": 0.1, "loss_type": "sigmoid"},
     "orpo": {"learning_rate": 5e-5, "beta": 0.1},
     "kto": {"learning_rate": 5e-5, "beta": 0.1, "loss_type": "kto"},
@@ -32,6 +33,7 @@ LOSSES = {
 }
 _COLUMNS = {
     "sft": {"response", "text", "replay"},
+    "distill": {"response", "text", "replay"},
     "dpo": {"chosen", "rejected"},
     "orpo": {"chosen", "rejected"},
     "kto": {"chosen", "rejected", "response", "label"},
@@ -41,8 +43,10 @@ _BY_METHOD = {"beta", "loss_type", "temperature", "generations", "max_tokens"}.u
 
 
 class Phase(Section):
-    method: Annotated[Literal["sft", "dpo", "orpo", "kto", "grpo"], BeforeValidator(lambda name: str(name).lower())]
-    data: Annotated[Sources, Field(min_length=1)]
+    method: Annotated[
+        Literal["sft", "distill", "dpo", "orpo", "kto", "grpo"], BeforeValidator(lambda name: str(name).lower())
+    ]
+    data: Sources = []
     eval: Sources = []
     holdout: Fraction | None = None
     replay: Annotated[float, Field(ge=0, le=1000)] | None = None
@@ -80,15 +84,22 @@ class Phase(Section):
         given = {name for name in _BY_METHOD if getattr(self, name) is not None}
         if foreign := sorted(given - DEFAULTS[self.method].keys() - _COLUMNS[self.method]):
             raise ValueError(f"{foreign[0]} is not a setting of the method {self.method}")
+        if not self.data and (self.method != "distill" or self.eval):
+            raise ValueError("data is missing")
         if self.loss_type and self.loss_type not in LOSSES[self.method]:
             raise ValueError(f"loss_type for {self.method} is one of {', '.join(LOSSES[self.method])}")
-        if self.method == "grpo" and (not self.reward or self.reward.name == "loss"):
+        if self.method == "grpo" and (not self.reward or self.reward.name in ("loss", "judge")):
             raise ValueError("grpo needs a reward that scores an answer: a metric, or FILE.py:FUNCTION")
         if self.beta == 0 and self.method != "grpo":
             raise ValueError(f"with a beta of 0, {self.method} learns no preference")
-        if self.method == "sft" and (bool(self.prompt) != bool(self.response) or (self.text and self.prompt)):
+        if self.kind == "sft" and (bool(self.prompt) != bool(self.response) or (self.text and self.prompt)):
             raise ValueError("a table is mapped by prompt and response together, or by text")
         return self
+
+    @property
+    def kind(self) -> str:
+        """The method whose rows and measures it has."""
+        return "sft" if self.method == "distill" else self.method
 
     def setting(self, name: str) -> Any:
         return DEFAULTS[self.method].get(name) if getattr(self, name) is None else getattr(self, name)
@@ -105,5 +116,5 @@ class Phase(Section):
         if "optimizer" in self.model_fields_set:
             changes["optimizer"] = self.optimizer
         return train.model_copy(
-            update=changes | ({} if self.method == "sft" else {"processes": 1, "neftune_noise_alpha": None})
+            update=changes | ({} if self.kind == "sft" else {"processes": 1, "neftune_noise_alpha": None})
         )

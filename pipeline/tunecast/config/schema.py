@@ -21,6 +21,7 @@ from tunecast.config.sections import (
     as_words,
     file_name,
 )
+from tunecast.config.teacher import TeacherSettings
 
 
 def _by_setting(sweep: Any, section: str = "") -> Any:
@@ -42,6 +43,7 @@ class Config(Section):
     revision: str | None = None
     trust_remote_code: bool = False
     adapter: Annotated[str, Field(min_length=1)] | None = None
+    teacher: TeacherSettings | None = None
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     phases: list[Phase] = []
@@ -57,13 +59,22 @@ class Config(Section):
     output: Path = Path("outputs")
 
     @property
+    def makes_rows(self) -> bool:
+        return bool(self.teacher and self.teacher.makes_rows)
+
+    @property
+    def has_training_rows(self) -> bool:
+        """Its own, or a teacher's."""
+        return bool(self.data.train or self.makes_rows)
+
+    @property
     def whole(self) -> bool:
         """Whether the model is exported as it is, with no adapter and no training."""
-        return not (self.adapter or self.data.train or self.phases)
+        return not (self.adapter or self.has_training_rows or self.phases)
 
     @property
     def has_rows(self) -> bool:
-        return bool(self.data.train or self.data.eval or self.phases)
+        return bool(self.has_training_rows or self.data.eval or self.phases)
 
     @property
     def prunes(self) -> bool:

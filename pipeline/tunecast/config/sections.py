@@ -23,10 +23,11 @@ from tunecast.config.quants import ALIASES, AUTO, QUANTS
 MAX_SAMPLES = 2500
 FULL_RATE = 5e-5
 LORA_ALONE = ("rank", "alpha", "lora_dropout", "target_modules", "use_rslora", "use_dora", "modules_to_save")
-METRICS = ("exact_match", "json", "json_fields", "tool_call", "chrf", "loss")
+BOTH_COLUMNS = "data.prompt and data.response map a table together: set both or neither"
+METRICS = ("exact_match", "json", "json_fields", "tool_call", "chrf", "judge", "loss")
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -117,7 +118,7 @@ Count = Annotated[int, Field(gt=0)]
 Amount = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Words = Annotated[list[str], BeforeValidator(as_words)]
-Tokens = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)]
+Tokens = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)]
 Switches = dict[Annotated[str, Field(pattern=r"^[A-Za-z]\w*$")], Annotated[bool | int | str, BeforeValidator(_switch)]]
 
 
@@ -139,7 +140,7 @@ class Source(Section):
         return {"path": str(value)} if isinstance(value, str | Path) else value
 
 
-Sources = Annotated[list[Source], BeforeValidator(_as_list)]
+Sources = Annotated[list[Source], BeforeValidator(as_list)]
 
 
 class DataSettings(Section):
@@ -157,8 +158,8 @@ class DataSettings(Section):
 
     @model_validator(mode="after")
     def _both_columns(self) -> Self:
-        if (self.prompt is None) != (self.response is None):
-            raise ValueError("data.prompt and data.response map a table together: set both or neither")
+        if self.response and not self.prompt:
+            raise ValueError(BOTH_COLUMNS)
         if self.text and self.prompt:
             raise ValueError("data.text trains on raw text, so it cannot be set with data.prompt and data.response")
         return self

@@ -17,6 +17,8 @@ PAIRS = (
     ("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"),
     ("question", "answer"), ("question", "response"), ("input", "output"), ("prompt", "answer"),
 )  # fmt: skip
+MODEL_LABELLED = {"messages", "labelled by"}
+"""The fields of a row that a teacher made, which no mapping applies to."""
 BESIDE_TEXT = {"text", "id", "meta", "metadata", "source", "url", "title", "timestamp", "date", ""}
 
 
@@ -38,7 +40,10 @@ class Columns:
 
     @classmethod
     def of(cls, settings: DataSettings) -> "Columns":
-        return cls(settings.system, settings.prompt, settings.response, settings.text, settings.image)
+        """A prompt with no response maps only a teacher's inputs."""
+        return cls(
+            settings.system, settings.response and settings.prompt, settings.response, settings.text, settings.image
+        )
 
 
 class Shapes:
@@ -60,7 +65,7 @@ class Shapes:
         known = set(map(plain, names))
         if self.image and self.image.missing(known):
             return False
-        if self.patterns:
+        if self.patterns and not known >= MODEL_LABELLED:
             return not any(pattern.missing(known) for pattern in self.patterns.values())
         # A `text` column beside others is more often a table to be mapped than text to be learned.
         raw = "text" in known and known <= BESIDE_TEXT
@@ -83,7 +88,7 @@ class Shapes:
 
     def read(self, row: Any) -> Conversation | str:
         row = self._fields(row)
-        if not self.patterns:
+        if not self.patterns or set(map(plain, row)) >= MODEL_LABELLED:
             self._refuse_preferences(row)
             return self._read_shape(row)
         self._leave(row, (name for each in (*self.patterns.values(), self.image) if each for name in each.fields), True)

@@ -48,6 +48,8 @@ def _to_mend(verdict: Verdict, config: Config, yardstick: str) -> Iterator[str]:
         yield "check that data.prompt holds what decides the answer. Nothing in the prompts tells the labels apart."
     if verdict.leaked and not verdict.models["trained"].rows:
         yield "hold out rows that are not trained on. Unset data.eval, or name another file there."
+    if "retrieval" in verdict.beaten_by:
+        yield "search the documents, and put the best passage in the prompt. Training teaches facts poorly."
     if verdict.tuning == "hurt" and verdict.pruning and yardstick in ("original", "prompted"):
         yield "keep more layers, or train for longer. The whole original does better than this pruned model."
     if verdict.tuning == "hurt" and yardstick == "original" and not verdict.phases and not config.adapter:
@@ -59,7 +61,7 @@ def _to_gain(verdict: Verdict, config: Config, yardstick: str) -> Iterator[str]:
     trained, audit = verdict.models["trained"], verdict.audit
     compared = verdict.against[yardstick]
     if audit and not audit.answered:
-        yield from ["to get answers about this text, train on questions and answers written from it."] * (
+        yield from ["to get answers about this text, have a teacher write questions on it: set teacher.documents."] * (
             not verdict.phases
         )
         return
@@ -83,6 +85,8 @@ def _to_gain(verdict: Verdict, config: Config, yardstick: str) -> Iterator[str]:
                 else f"train.epochs={3 * (config.train.epochs or 1):g}"
             )
             yield f"train for longer, as with {longer}. It was still improving at the last step."
+    if verdict.teaching and not config.data.eval:
+        yield "check some of the model-labelled rows, and name those in data.eval."
     if (
         audit
         and (doubtful := audit.counts.get("suspect_label", 0) + audit.counts.get("conflict", 0))

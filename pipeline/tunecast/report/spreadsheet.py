@@ -19,17 +19,18 @@ _NOT_TEXT = re.compile(
 """What a spreadsheet would take for a formula, a truth value, a number or a date."""
 
 
-def check_output(output: Path, config: Config, rows: Sequence[tables.DataFile]) -> None:
+def check_output(output: Path, config: Config, rows: Sequence[tables.DataFile], form: str = "CSV") -> None:
     """Before any work is done."""
     if output.is_dir() or any(output.resolve() == each.file.path.resolve() for each in rows):
-        raise InputError(f"-o names {output}, which is a folder or the rows themselves. Name a new CSV file.")
-    if output.suffix.lower() != ".csv":
-        raise InputError(f"-o names {output}, but the rows are written as CSV. End the name in .csv.")
+        raise InputError(f"-o names {output}, which is a folder or the rows themselves. Name a new {form} file.")
+    if output.suffix.lower() != f".{form.lower()}":
+        raise InputError(f"-o names {output}, but the rows are written as {form}. End the name in .{form.lower()}.")
     named = [*config.data.train, *config.data.eval, *(each for one in config.phases for each in (*one.data, *one.eval))]
+    named += config.teacher.inputs if config.teacher else []
     for source in (each for each in named if output.exists() and Path(each.path).is_absolute()):
         with contextlib.suppress(tables.MissingData):
             if any(output.samefile(each.file.path) for each in tables.resolve([source], "train", Store(), fetch=False)):
-                raise InputError(f"-o names {output}, which the config reads as data. Name a new CSV file.")
+                raise InputError(f"-o names {output}, which the config reads as data. Name a new {form} file.")
     is_new = not output.exists()
     try:
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,8 @@ from tunecast.report import verdict
 MODEL_NAMES = {
     "original": "original",
     "prompted": "original, told the task",
+    "retrieval": "original, given a passage",
+    "teacher": "teacher",
     "commonest": "commonest answer",
     "simple": "no language model",
     "imported": "adapter as it came",

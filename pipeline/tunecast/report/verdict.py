@@ -16,18 +16,20 @@ from tunecast.outcome import (
 )
 
 SHARES = {"exact_match": "exact match", "json": "valid JSON", "json_fields": "JSON fields", "tool_call": "tool calls"}
-SHARES |= {"preferred": "preference accuracy", "well_formed": "well-formed answers"}
+SHARES |= {"preferred": "preference accuracy", "well_formed": "well-formed answers", "judge": "judged right"}
 NAMES = SHARES | {"chrf": "chrF", "loss": "loss"}
 YARDSTICKS = {
     "original": "the original",
     "prompted": "the original with the task in its prompt",
+    "retrieval": "the original with the best passage in its prompt",
+    "teacher": "the teacher",
     "commonest": "always giving the commonest answer",
     "imported": "the adapter that this run began with",
     "simple": "what needs no language model",
     "last_release": "the last release",
 }
 BAD = ("beaten", "hurt", "degenerate", "degraded", "unsound")
-OPEN = ("unclear", "unmeasured", "close", "pruned")
+OPEN = ("unclear", "unmeasured", "close", "pruned", "model-labelled")
 UNSAID = {"json_fields": "json", "preferred": "margin"}
 """Beside the first measure, plain words leave out the second."""
 MANY_FLAWS = 0.1
@@ -91,6 +93,8 @@ def on_tuning(result: Verdict, yardstick: str, why_not: str) -> Statement:
     deciding, figures, advice = _task(compared) or compared, brief(compared, other), []
     if result.tuning == "unmeasured":
         text = f"Whether tuning helped is unmeasured: {why_not or 'there are too few held-out rows'}."
+    elif result.tuning == "hurt" and yardstick == "retrieval":
+        text = f"Retrieval is the better tool here, and needs no training: {figures}."
     elif result.tuning == "hurt" and yardstick in ("prompted", "commonest"):
         text = f"You would do better without training: {figures}."
     elif result.tuning == "unclear" and yardstick == "commonest" and all(each.gain <= 0 for each in deciding):
@@ -130,6 +134,19 @@ def on_raw_text(statement: Statement) -> None:
     """Loss is all that can be measured on it."""
     statement.text = statement.text.replace("Tuning helped:", "Tuning helped only in predicting this text:")
     statement.text += " Raw text teaches its wording, and not how to answer questions about it."
+
+
+def on_teacher(result: Verdict, has_own_rows: bool) -> Statement:
+    """`has_own_rows` says whether the scores are on rows that the user gave."""
+    assert result.teaching
+    made, compared = f"model-labelled, by {result.teaching.teacher}", result.against.get("teacher")
+    text = f"These scores measure agreement with the teacher, not truth: the held-out rows are {made}."
+    advice = ["Name rows with true answers in data.eval."] * (not has_own_rows)
+    if has_own_rows:
+        text = f"It was trained on {result.teaching.rows:,} rows that are {made}."
+        text += f" On data.eval it has {brief(compared, 'for the teacher')}." if compared else ""
+    detail = _sentence(stated(compared or (), "for the teacher"))
+    return Statement(about="teacher", word="model-labelled", text=text, detail=detail, advice=advice)
 
 
 def on_pruning(found: Pruning) -> Statement:

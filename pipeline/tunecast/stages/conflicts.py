@@ -33,6 +33,7 @@ def refuse_conflicts(run: Run) -> None:
     if config.whole and "helped" in config.verify.require:
         raise InputError("verify.require asks for helped, but a whole model has no original to be compared with.")
     _refuse_for_whole_weights(config)
+    _refuse_for_a_teacher(config)
     if config.phases and (config.train.fsdp or config.train.nodes > 1):
         raise InputError("Phases run on one machine, without train.fsdp. Train first, and add the phases afterwards.")
     grown = config.tokenizer.add_tokens or config.tokenizer.add_special_tokens
@@ -68,5 +69,23 @@ def _refuse_for_whole_weights(config: Config) -> None:
         others |= {"merge.onto": config.merge.onto != "trained"} if setting != "prune" else {}
         if is_set and (clash := next(filter(others.get, others), None)):
             raise InputError(f"{setting} cannot go with {clash}, which is for an adapter on the model as it came.")
-    if config.prunes and not config.data.train:
+    if config.prunes and not config.has_training_rows:
         raise InputError("A pruned model has to be trained before it works. Set data.train.")
+
+
+def _refuse_for_a_teacher(config: Config) -> None:
+    teacher, distilled = config.teacher, [each for each in config.phases if each.method == "distill"]
+    if not teacher and any(each.name == "judge" for each in config.metrics):
+        raise InputError("The metric judge asks a teacher. Set teacher.model.")
+    if config.gate and config.gate.metric == "judge":
+        raise InputError("gate.metric cannot be judge. Bound it in verify.require instead.")
+    if any(each.metric == "judge" for each in config.verify.bounds) and "judge" not in [e.name for e in config.metrics]:
+        raise InputError("verify.require bounds judge, which is measured only when it is in metrics.")
+    if distilled and (not teacher or teacher.url):
+        raise InputError(
+            "A distill phase reads a local teacher's probabilities. Set teacher.model, and no teacher.url."
+        )
+    if not (config.has_training_rows or all(each.data for each in distilled)):
+        raise InputError("A distill phase with no data takes the job's own rows, and there are none.")
+    if config.makes_rows and (clash := "adapter" if config.adapter else "data.image" if config.data.image else None):
+        raise InputError(f"A teacher makes text rows for a first training, so it cannot go with {clash}.")

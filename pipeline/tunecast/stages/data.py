@@ -70,7 +70,7 @@ class DataFacts(Facts):
 Data = Made[DataFacts]
 
 
-@step("data", when=lambda config: config.data.train or config.data.eval)
+@step("data", when=lambda config: config.has_training_rows or config.data.eval)
 def prepare_data(run: Run, source: Source, tokenizer: Tokenizer) -> Data | None:
     """None for an adapter that comes with no rows."""
     if (record := source.recorded) and "data" in record.artifacts:

@@ -32,7 +32,7 @@ def gate(run: Run, checked: Checked, data: Data | None, baseline: Baseline) -> C
 
 def check_settings(config: Config) -> None:
     """Before training, so that a mistake costs no time."""
-    if config.gate and not (config.data.train or config.data.eval):
+    if config.gate and not (config.has_training_rows or config.data.eval):
         raise InputError("A gate needs held-out rows. Set data.eval.")
     if config.gate and config.gate.against:
         headers.read(Path(config.gate.against))

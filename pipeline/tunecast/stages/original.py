@@ -20,6 +20,7 @@ from tunecast.stages.evaluate import Evaluated, evaluate_model
 from tunecast.stages.merge import original_base
 from tunecast.stages.reference import Recorded
 from tunecast.stages.values import Pruned, Tuned
+from tunecast.teacher.judge import JUDGE
 
 OUT_OF_TIME = "verify.original_minutes ran out. Raise that, or use --redo original on a faster machine"
 
@@ -72,7 +73,7 @@ def evaluate_original(
     suited = (
         task_of(audited).metrics if audited and all(each.answer for each in examples) else metrics.suited_to(examples)
     )
-    chosen = chosen_metrics(run.config, suited if examples else [])
+    chosen = chosen_metrics(run.config, suited if examples else [], tuned.source.judge)
     if any(metric.name != "loss" for metric in chosen) and not any(each.answer for each in examples):
         run.warn("The metrics need held-out rows with answers, and there are none. Set data.eval.")
         chosen = ()
@@ -100,10 +101,12 @@ def evaluate_original(
     return Original(eval_set, own_set, chosen, model, answers, OUT_OF_TIME if answers.facts.out_of_time else "")
 
 
-def chosen_metrics(config: Config, suited: list[str]) -> tuple[Metric, ...]:
+def chosen_metrics(config: Config, suited: list[str], judge: Metric | None) -> tuple[Metric, ...]:
+    """With no `judge` that can be trusted, the other metrics decide, or else those that suit the rows."""
     required = [each.metric for each in config.verify.bounds if each.metric in METRICS and each.metric != "loss"]
-    usual = [] if config.metrics else suited
-    return tuple(dict.fromkeys([*map(Metric, usual), *named_metrics(config), *map(Metric, required)]))
+    usual = [] if any(judge or each.name != JUDGE for each in config.metrics) else suited
+    named = dict.fromkeys([*map(Metric, usual), *named_metrics(config), *map(Metric, required)])
+    return tuple(filter(None, (judge if each.name == JUDGE else each for each in named)))
 
 
 def _why_absent(config: Config, tuned: Tuned) -> str:

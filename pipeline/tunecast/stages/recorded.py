@@ -19,15 +19,16 @@ def stored_config(config: Config) -> dict[str, Any]:
     from tunecast.sources.download import public
 
     stored = config.model_dump(mode="json", exclude_unset=True)
-    for holder in (stored.get("data", {}), *stored.get("phases", ())):
-        for source in (source for key in ("train", "data", "eval") for source in holder.get(key, ())):
+    for holder in (stored.get("data", {}), stored.get("teacher") or {}, *stored.get("phases", ())):
+        for source in (source for key in ("train", "data", "eval", "inputs") for source in holder.get(key, ())):
             source["path"] = public(source["path"])
     return stored
 
 
 def dataset_place(stored: dict[str, Any]) -> str:
-    first = stored.get("data", {}).get("train") or (stored.get("phases") or [{"data": ()}])[0]["data"]
-    return ", ".join(source["path"] for source in first)
+    teacher, phase = stored.get("teacher") or {}, (stored.get("phases") or [{}])[0]
+    first = stored.get("data", {}).get("train") or teacher.get("inputs") or phase.get("data", ())
+    return ", ".join(teacher.get("documents") or [source["path"] for source in first])
 
 
 def settings(config: Config) -> str:
@@ -41,6 +42,16 @@ def settings(config: Config) -> str:
         columns += [data.image, data.image_size]
     if data.validation or config.prunes:
         columns += [data.validation, describe(config.prune)]
+    if config.teacher and config.makes_rows:
+        named = [
+            config.teacher.model,
+            *(each.path for each in config.teacher.inputs),
+            *map(str, config.teacher.documents),
+        ]
+        columns += [
+            [Path(each).name for each in named],
+            config.teacher.model_dump(include={"instruction", "labels", "rows"}),
+        ]
     template = read_template(config.tokenizer.chat_template, "tokenizer.chat_template")
     tokenizer = config.tokenizer.model_copy(update={"chat_template": template})
     return digest([sources, columns, config.train.max_length, describe(config.train.recipe()), describe(tokenizer)])
@@ -81,13 +92,15 @@ def after_phase(
     tokenizer: Artifact,
     rows: Artifact,
     made: Artifact,
+    logits: Artifact | None,
 ) -> records.RunRecord:
     """Saves a record of the job as far as this phase, which names the artifacts of all before it too."""
     earlier = {role: each for role, each in (before.artifacts if before else {}).items() if role != "adapter"}
     earlier |= {"first": before.artifacts["adapter"]} if before and number == 1 else {}
     roles = {"tokenizer": tokenizer, "adapter": made, f"rows {number}": rows, f"phase {number}": made}
+    roles |= {f"logits {number}": logits} if logits else {}
     stored = stored_config(run.config)
-    if run.config.adapter or not run.config.data.train:
+    if run.config.adapter or not run.config.has_training_rows:
         # Rows that only served the checks are not recorded, and may be gone when the record is used.
         stored["data"] = {key: value for key, value in stored.get("data", {}).items() if key not in ("train", "eval")}
     record = records.RunRecord(

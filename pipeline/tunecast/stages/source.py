@@ -3,11 +3,12 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tunecast.config.schema import Config
-from tunecast.engine import Run, step
+from tunecast.engine import Made, Run, step
 from tunecast.errors import InputError
+from tunecast.evaluation.metrics import Metric
 from tunecast.model.base import Base, storage
 from tunecast.sources import models, tables
 from tunecast.sources.models import CONFIG_FILES, MLX_ADAPTER, PROCESSOR_FILES, TRAINED_ON, ModelSource
@@ -16,6 +17,7 @@ from tunecast.stages import recorded
 from tunecast.store.artifacts import Store
 from tunecast.store.content import Content
 from tunecast.store.records import RunRecord
+from tunecast.teacher.client import Teacher
 from tunecast.vision.image_processor import ImageProcessor
 from tunecast.vision.image_store import ImageStore
 
@@ -38,6 +40,11 @@ class Source:
     pruning: dict[str, str] = dataclasses.field(default_factory=dict)
     """Where `model` has been pruned: the artifacts that it was made from, by their roles in a run record."""
     label_tokens: tuple[str, ...] = ()
+    teacher: Teacher | None = None
+    taught: Made[Any] | None = None
+    """The teacher's rows."""
+    judge: Metric | None = None
+    """Once it has passed its trial."""
 
     @property
     def model_config(self) -> Content:

@@ -42,7 +42,7 @@ def score_trial(run: Run, file: File, tuned: Tuned, data: Data | None, audited: 
     if data.facts.validation < 2:
         raise InputError("Too few rows are set aside to choose on. Add rows, or raise data.validation.")
     metrics, rows, gguf = (
-        chosen_metrics(run.config, task_of(audited).metrics),
+        chosen_metrics(run.config, task_of(audited).metrics, tuned.source.judge),
         data.part(VALIDATION),
         file.gguf(run.tools.for_checks()),
     )

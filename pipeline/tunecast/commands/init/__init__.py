@@ -7,7 +7,7 @@ import re
 import shlex
 from pathlib import Path
 
-from tunecast.commands.init import columns, model_needs, peers
+from tunecast.commands.init import columns, for_a_teacher, model_needs, peers
 from tunecast.commands.init.survey import Survey
 from tunecast.config.sections import Source
 from tunecast.data.preferences import PreferenceColumns
@@ -27,22 +27,34 @@ BATCH = 16
 LONGEST, LONGEST_RAW = 32768, 2048
 
 
-def write_config(data: str, target: Path | None, model: str | None) -> tuple[Path, list[str]]:
-    """Returns the config's path, and what was guessed."""
+def write_config(data: str, target: Path | None, model: str | None) -> tuple[Path, list[str], str]:
+    """Returns the config's path, what was guessed, and the command to run next."""
     model = os.path.abspath(model) if model and Path(model).is_dir() else model  # noqa: PTH100
     remote = "://" in data
     if data.lower().endswith((".yaml", ".yml")) and not remote:
         target = _free(target or Path(f"{Path(data).stem}-tunecast.yaml"))
         text, notes = peers.convert(Path(data), target, model)
     else:
-        found = tables.resolve([Source(path=data if remote else os.path.abspath(data))], "train", Store(), fetch=True)  # noqa: PTH100
-        label = Path(data).resolve().name if Path(data).is_dir() else found[0].label.partition(".")[0]
+        is_documents = not remote and for_a_teacher.holds_documents(Path(data))
+        source = Source(path=data if remote else os.path.abspath(data))  # noqa: PTH100
+        found = () if is_documents else tables.resolve([source], "train", Store(), fetch=True)
+        label = (
+            Path(data).resolve().name
+            if Path(data).is_dir()
+            else (found[0].label if found else Path(data).name).partition(".")[0]
+        )
         name = re.sub(r"[^\w.-]+", "-", label).strip("-") or "model"
         target = _free(target or Path(f"{name}.yaml"))
-        text, notes = _for_rows(Survey.of(found), name, data if remote else os.path.relpath(data, target.parent), model)
+        place, survey = data if remote else os.path.relpath(data, target.parent), Survey.of(found) if found else None
+        prompt = for_a_teacher.prompt_of_inputs(survey) if survey else None
+        if survey and prompt is None:
+            text, notes = _for_rows(survey, name, place, model)
+        else:
+            text, notes = _for_teacher(survey, prompt, name, place, model or DEFAULT_MODEL)
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_text(_OPENING.format(command=shlex.quote(" ".join(str(target).split()))) + text, encoding="utf-8")
-    return target, notes
+    opening = _OPENING if "\nteacher:" not in text else _OPENING_WITH_TEACHER
+    target.write_text(opening.format(command=shlex.quote(" ".join(str(target).split()))) + text, encoding="utf-8")
+    return target, notes, opening.split()[2]
 
 
 def _free(target: Path) -> Path:
@@ -93,10 +105,22 @@ def _for_rows(survey: Survey, name: str, data: str, model: str | None) -> tuple[
         epochs=_epochs(survey.count - held),
         holdout=f"{holdout:g}  # about {held:,} rows, to judge the result on",
         gate=_GATE.format(metric=[*audited.task.metrics[::-1], "loss"][0]) if can_be_gated else "",
+        base=_base(model),
         rate=_rate(model),
         length=min(LONGEST_RAW if is_raw else LONGEST, length),
     )
     return text, notes + audited.summary.lines
+
+
+def _for_teacher(survey: Survey | None, prompt: str | None, name: str, data: str, model: str) -> tuple[str, list[str]]:
+    section, notes = for_a_teacher.section(data, prompt)
+    epochs = _epochs(round(0.9 * survey.count)) if survey else 3
+    training = _TRAIN.format(base=_base(model), rate=_rate(model), batch=BATCH, epochs=epochs, length=LONGEST_RAW)
+    return _MODEL.format(name=_quoted(name), model=_quoted(model), tokenizer="") + section + training + _CLOSING, notes
+
+
+def _base(model: str) -> str:
+    return "nf4              # QLoRA; 16bit for plain LoRA"
 
 
 def _epochs(rows: int) -> str:
@@ -127,6 +151,11 @@ _OPENING = """\
 # tunecast preview {command}    shows the rows as the model sees them
 # tunecast run {command}        trains, exports and checks
 """
+_OPENING_WITH_TEACHER = """\
+# tunecast plan {command}                   says what the teacher would be asked
+# tunecast teach {command} -o rows.jsonl    asks it, and writes the rows for you to read
+# tunecast run {command}                    trains, exports and checks
+"""
 _MODEL = """\
 name: {name}
 model: {model}   # a hub id or a folder
@@ -141,6 +170,16 @@ gate:                    # publishes no file that is worse than the last release
   metric: {metric}
   max_drop: 0.02
 """
+_TRAIN = """\
+train:
+  base: {base}
+  rank: 16
+  alpha: 32
+  learning_rate: {rate}
+  batch_size: {batch}
+  epochs: {epochs}
+  max_length: {length}        # in tokens; longer rows are named and left out
+"""
 _TEXT = (
     _MODEL
     + """\
@@ -150,15 +189,8 @@ data:
   # system: You answer questions about ...
   holdout: {holdout}
   # eval: test.csv       # held-out rows of your own, in place of that slice
-train:
-  base: nf4              # QLoRA; 16bit for plain LoRA
-  rank: 16
-  alpha: 32
-  learning_rate: {rate}
-  batch_size: {batch}
-  epochs: {epochs}
-  max_length: {length}        # in tokens; longer rows are named and left out
 """
+    + _TRAIN
     + _CLOSING
     + "{gate}"
 )

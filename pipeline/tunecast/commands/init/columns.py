@@ -50,10 +50,10 @@ def guess(rows: list[dict[str, Any]]) -> Guess:
         return _pairs(rows, names, form)
     if marked := _marked(rows, names):
         return marked
-    if Shapes(Columns()).fits(names) and _image_column(rows, names) in (None, "image", "images"):
+    if Shapes(Columns()).fits(names) and image_column(rows, names) in (None, "image", "images"):
         return Guess()
     usable = [name for name in names if name.strip() and not NEITHER.search(plain(name))]
-    if image := _image_column(rows, names):
+    if image := image_column(rows, names):
         return _images(rows, [name for name in usable if name != image], image)
     if len(usable) < 2:
         raise InputError(f"A prompt and an answer need two columns, and the file has: {', '.join(names)}.")
@@ -113,7 +113,7 @@ def _marked(rows: list[dict[str, Any]], names: list[str]) -> Guess | None:
     return None
 
 
-def _image_column(rows: list[dict[str, Any]], names: list[str]) -> str | None:
+def image_column(rows: list[dict[str, Any]], names: list[str]) -> str | None:
     def is_image(value: Any) -> bool:
         held = isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
         return held or (isinstance(value, str) and bool(_IMAGE.search(value[:20] + value[-20:])))

@@ -10,6 +10,7 @@ from concurrent import futures
 from dataclasses import dataclass
 
 from tunecast import progress
+from tunecast.commands import teach
 from tunecast.commands.run import execute
 from tunecast.commands.sweep import space as spaces
 from tunecast.commands.sweep.study import Study
@@ -74,10 +75,12 @@ class _Search:
             raise InputError("A sweep needs more than 0 minutes, and at least one trial at a time.")
         self.asked, self.run_trial, self.store = asked, run_trial, Store()
         config = load_config(asked.source, asked.overrides)
-        if not config.data.train or config.adapter:
+        if not config.has_training_rows or config.adapter:
             raise InputError("A sweep trains on data.train, and sets some of its rows aside to choose on.")
         self.space = spaces.of(config, asked.goal, self.store)
-        rows = tables.resolve(config.data.train, "train", self.store, fetch=True)
+        if config.makes_rows and not (taught := teach.teach(config, (), None)).ok:
+            raise (InputError if taught.exit_status == 2 else StageError)(taught.error)
+        rows = tables.resolve(teach.with_made_rows(config).data.train, "train", self.store, fetch=True)
         self.shared = [] if config.data.validation else [f"data.validation={_validation_share(config, rows)}"]
         self.config = load_config(config, self.shared)
         self.budget = 60 * (asked.minutes or (math.inf if config.sweep else USUAL_MINUTES))

@@ -25,6 +25,7 @@ FIXED = (
     "data.eval",
     "data.holdout",
     "data.validation",
+    "teacher",
     "metrics",
     "name",
     "output",

@@ -53,7 +53,7 @@ def adopt(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
     made = {"adapter": adapter.manifest.id, "tokenizer": tokenizer.manifest.id}
     record = records.RunRecord(name=run.config.name, config=stored, settings="", dataset=[], artifacts=made)
     records.save_run(run.store, record)
-    if run.config.data.train and not any(phase.method == "sft" for phase in run.config.phases):
+    if run.config.data.train and not any(phase.kind == "sft" for phase in run.config.phases):
         run.tell(
             "Nothing is trained on data.train: with `adapter`, its rows only serve the checks. To go on training the "
             "adapter, name them in a phase, as in 'phases=[{method: sft, data: FILE}]'."

@@ -19,6 +19,7 @@ from tunecast.model.hardware import Device
 from tunecast.stages.fit.calibration import MOMENT_TOKENS, TEACHER_LOGITS, Batches
 from tunecast.stages.fit.feedback import Feedback
 from tunecast.stages.fit.student import Draft, Matrix, Student, Unfittable
+from tunecast.stages.train.loss import divergence
 from tunecast.store import files
 
 MOMENT_BYTES = 2**31
@@ -132,7 +133,7 @@ class Fitting:
         return int(done)
 
     def _divergences(self, task: list[int], general: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The mean KL of each kind of row, over the trained model's likeliest tokens and all others as one more."""
+        """The mean KL of each kind of row."""
         rows: list[Tokens] = [self.batches.rows[at] for at in task + general]
         device = self.student.device
         ids, theirs = (
@@ -141,9 +142,7 @@ class Fitting:
         # The layers' rounding to bf16 is small beside the file's own. The head's would not be, where logits are large.
         with torch.autocast(device, torch.bfloat16, self.device.precision == "bf16", False):
             hidden = packing.hidden_states(self.model, rows)
-        ours = head.logits(self.model, hidden.float()).log_softmax(-1).gather(1, ids.long())
-        rests = [(1 - each.exp().sum(1)).clamp(min=1e-6) for each in (theirs, ours)]
-        found = (theirs.exp() * (theirs - ours)).sum(1) + rests[0] * (rests[0] / rests[1]).log()
+        found = divergence(head.logits(self.model, hidden.float()), ids, theirs)
         count = sum(len(self._predicted["ids"][at]) for at in task)
         return found[:count].mean(), found[count:].mean()
 

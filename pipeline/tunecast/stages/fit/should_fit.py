@@ -16,7 +16,7 @@ TRAINING, TEACHING, MEASURING, DISTILLING, VALIDATING = 4, 2, 4, 6, 4
 def reason_not_to_fit(run: Run, quant: str, tuned: Tuned, data: Data | None) -> str | None:
     if not COVERED.fullmatch(quant):
         return "only the K-quants, Q4_0 to Q5_1 and the IQ4 types can be"
-    if not (data and (run.config.data.train or (run.config.phases and not run.config.data.eval))):
+    if not (data and (run.config.has_training_rows or (run.config.phases and not run.config.data.eval))):
         return "there are no training rows here"
     if not (data.path / "train" / "ids.bin").stat().st_size:
         return "its rows have no answers"

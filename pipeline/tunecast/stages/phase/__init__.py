@@ -25,6 +25,7 @@ from tunecast.stages.source import NO_ADAPTER, Source
 from tunecast.stages.tokenizer import Tokenizer
 from tunecast.stages.train import TrainFacts, Training, run_job
 from tunecast.stages.values import Rehearsal, Tuned
+from tunecast.store.artifacts import Artifact
 from tunecast.store.content import UNKNOWN, Content, KeyedAs
 from tunecast.store.hashing import file_digest
 
@@ -47,6 +48,7 @@ class Prepared:
     """The hashes of its files."""
     rows: Dataset | None = None
     """None where the files are not here."""
+    logits: Artifact | None = None
 
 
 def numbered_phases(config: Config) -> list[NumberedPhase]:
@@ -54,8 +56,11 @@ def numbered_phases(config: Config) -> list[NumberedPhase]:
 
 
 @step("data")
-def prepare_phase(run: Run, phase: NumberedPhase, source: Source, tokenizer: Tokenizer) -> Prepared:
+def prepare_phase(run: Run, phase: NumberedPhase, source: Source, tokenizer: Tokenizer, own: Data | None) -> Prepared:
+    """One that names no rows takes the job's `own`."""
     settings, config, hashes = phase.settings, run.config, list[str]()
+    if own and not settings.data:
+        return Prepared(own, source.dataset, dataset_of(config, (), ()))
     try:
         if run.request.adapter_id:
             raise tables.MissingData(NO_ADAPTER)
@@ -79,7 +84,7 @@ def _stage_for(
     settings, config = phase.settings, run.config
     shared = tokenizer.part("tokenizer"), rows.train, rows.eval, rows.columns, rows.holdout
     limits = settings.max_length or config.train.max_length, config.data.bad_rows == "stop"
-    if settings.method != "sft":
+    if settings.kind != "sft":
         return PreparePhase(*shared, *limits, settings.method, rows.preference_columns)
     stage = PrepareUpdate(*shared, *limits, config.train.train_on_prompt)
     # Release ac9081c replayed nothing and always held rows out. What it prepared stays so, or would train again.
@@ -90,7 +95,9 @@ def _stage_for(
         return older
     if source.recorded and settings.replay != 0:
         raise tables.MissingData(NO_ADAPTER)
-    before = [each for each in config.phases[: phase.number - 1] if each.method == "sft" and settings.replay != 0]
+    before = [
+        each for each in config.phases[: phase.number - 1] if each.kind == "sft" and each.data and settings.replay != 0
+    ]
     earlier = [dataset_of(config, source.train, source.eval)] if source.train and settings.replay != 0 else []
     earlier += [phase_dataset(config, each, run.store, run.works) for each in before]
     if settings.replay and not earlier:
@@ -127,7 +134,7 @@ def rows_to_check_on(run: Run, phases: Sequence[Prepared]) -> Data:
     return ([each.data for each in phases if each.data.facts.answers] or [phases[-1].data])[-1]
 
 
-@step(when=lambda config: config.phases and not (config.adapter or config.data.train))
+@step(when=lambda config: config.phases and not (config.adapter or config.has_training_rows))
 def base_model(run: Run, source: Source, tokenizer: Tokenizer, rehearsal: Rehearsal) -> Tuned:
     """The base alone, for a first phase to put its LoRA on."""
     sizes = rehearsal.architecture.facts
@@ -146,7 +153,7 @@ def train_phase(run: Run, phase: NumberedPhase, rows: Prepared, tuned: Tuned, to
         base=tuned.model.base,
         vocab_size=tuned.model.vocab_size,
         start=tuned.model.tuning,
-        objective=Objective.of(phase.settings, data.facts.stops),
+        objective=Objective.of(phase.settings, data.facts.stops, rows.logits.part() if rows.logits else None),
     )
     stage = _under_its_older_key(run, stage)
 
@@ -162,7 +169,7 @@ def train_phase(run: Run, phase: NumberedPhase, rows: Prepared, tuned: Tuned, to
         made = _stored(run, phase, rows, stage)
     run.store.drop_checkpoints(made)
     record = (
-        recorded.after_phase(run, phase.number, tuned.record, rows.dataset, tokenizer, data, made)
+        recorded.after_phase(run, phase.number, tuned.record, rows.dataset, tokenizer, data, made, rows.logits)
         if rows.dataset
         else None
     )
@@ -212,6 +219,6 @@ class TrainPhase(Training, Stage[TrainFacts]):
 
     def run(self, out: Path, log: Path) -> TrainFacts:
         model = Model(self.base, self.vocab_size, *([None, self.start] if self.settings.method else [self.start]))
-        if self.objective.method == "sft":
-            return run_job(self.job(model, self.id, read_examples(self.held_out.path, CURVE_ROWS)), out, log)
-        return run_job(self.job(model, self.id, [], self.objective), out, log)
+        held_out = read_examples(self.held_out.path, CURVE_ROWS) if self.objective.method == "sft" else []
+        is_plain = self.objective.method == "sft" and not self.objective.logits
+        return run_job(self.job(model, self.id, held_out, None if is_plain else self.objective), out, log)

@@ -64,7 +64,7 @@ class Effect:
         found = compare.compare(scored(run, answers, self.eval_set, self.metrics).measures, self.scores.measures)
         written = on_answers(self.written.scores(run, model, original), self.written_scores)
         word = compare.tuning(found[:1], list(self.scores.measures)[:1])
-        if self.result.method == "sft" and self.written.metrics:
+        if self.eval_set.method == "sft" and self.written.metrics:
             word = compare.tuning([*found, *written], [each.name for each in self.written.metrics])
         if fell := {each.metric for each in compare.dropped(written)}:
             # Other wording than the chosen answer's may be just what a preference asks for.
@@ -101,7 +101,9 @@ def _effect(
     )
     metrics, curve = (aim.reward,) if aim.reward else (), after.curve("reward") or after.curve()
     eval_set, earlier, later = _evaluate_both(run, asked, before.model, after.model)
-    result = PhaseResult(phase=phase.number, method=aim.method, tuning="unmeasured", comparisons=[], curve=curve)
+    result = PhaseResult(
+        phase=phase.number, method=phase.settings.method, tuning="unmeasured", comparisons=[], curve=curve
+    )
     written = _written(run, asked, data, aim) if data.facts.held_out else None
     own = written.scores(run, after.model) if written else Scores()
     found = Effect(eval_set, metrics, earlier, later, scored(run, later, eval_set, metrics), result, written, own)

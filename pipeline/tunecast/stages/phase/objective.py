@@ -5,7 +5,7 @@ from typing import Any
 
 from tunecast.config.phases import DEFAULTS, Phase
 from tunecast.evaluation.metrics import Metric
-from tunecast.store.content import unkeyed
+from tunecast.store.content import Content, unkeyed
 
 
 @dataclass(frozen=True)
@@ -17,19 +17,23 @@ class Objective:
     generations: int | None = None
     max_tokens: int | None = None
     reward: Metric | None = None
+    logits: Content | None = None
+    """A teacher's, which `sft` then learns in place of the rows' own tokens."""
     stops: tuple[int, ...] = unkeyed(default=())
 
     @classmethod
-    def of(cls, phase: Phase, stops: list[int]) -> "Objective":
+    def of(cls, phase: Phase, stops: list[int], logits: Content | None = None) -> "Objective":
         named = DEFAULTS[phase.method].keys() & cls.__dataclass_fields__
         settings = {name: phase.setting(name) for name in named}
-        return cls(phase.method, reward=reward_of(phase), stops=tuple(stops), **settings)
+        return cls(phase.kind, reward=reward_of(phase), logits=logits, stops=tuple(stops), **settings)
 
     @property
     def trainer(self) -> Any:
-        from tunecast.stages.phase import dpo, grpo
+        from tunecast.stages.phase import distill, dpo, grpo
 
-        return {"dpo": dpo.Dpo, "orpo": dpo.Orpo, "kto": dpo.Kto, "grpo": grpo.Grpo}[self.method]
+        return {"sft": distill.Distill, "dpo": dpo.Dpo, "orpo": dpo.Orpo, "kto": dpo.Kto, "grpo": grpo.Grpo}[
+            self.method
+        ]
 
 
 def reward_of(phase: Phase) -> Metric | None:

@@ -30,10 +30,10 @@ ITEMS, HELD_OUT_ITEMS = "items.jsonl", "judged.jsonl"
 def phase_dataset(config: Config, phase: Phase, store: Store, fetch: bool) -> Dataset:
     """More rows for the job's own task are all trained on where `data.eval` can judge them."""
     train, held_out = (tables.resolve(*each, store, fetch) for each in ((phase.data, "train"), (phase.eval, "test")))
-    usual = 0 if phase.method == "sft" and config.data.eval else config.data.holdout
+    usual = 0 if phase.kind == "sft" and config.data.eval else config.data.holdout
     holdout = None if held_out else usual if phase.holdout is None else phase.holdout
     pair_columns = PreferenceColumns(phase.chosen, phase.rejected, phase.label)
-    return Dataset(train, held_out, _columns(config, phase, train), holdout, phase.method, pair_columns)
+    return Dataset(train, held_out, _columns(config, phase, train), holdout, phase.kind, pair_columns)
 
 
 def _columns(config: Config, phase: Phase, sources: tuple[DataFile, ...]) -> Columns:
@@ -42,7 +42,7 @@ def _columns(config: Config, phase: Phase, sources: tuple[DataFile, ...]) -> Col
     if phase.prompt or phase.text or not (config.data.prompt or config.data.text) or sources[0].file.digest == UNKNOWN:
         return own
     shared = dataclasses.replace(Columns.of(config.data), system=own.system, image=None)
-    if phase.method != "sft":
+    if phase.kind != "sft":
         shared = dataclasses.replace(
             shared, text=None, response=None if phase.method in ("dpo", "orpo") else shared.response
         )

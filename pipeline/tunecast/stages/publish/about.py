@@ -18,7 +18,18 @@ from tunecast.store import files
 from tunecast.store.content import unkeyed
 
 CONFIG = "resolved-config.yaml"
-_PLACES = ("model", "adapter", "path", "original", "chat_template", "metric", "against", "folder")
+_PLACES = (
+    "model",
+    "adapter",
+    "path",
+    "original",
+    "chat_template",
+    "metric",
+    "against",
+    "folder",
+    "documents",
+    "json_schema",
+)
 
 
 @dataclass(frozen=True)
@@ -42,15 +53,18 @@ def _training(config: Config, tuned: Tuned, data: Data | None, verdict: Verdict)
         return {}
     found = _of_adapter(tuned, tuned.model.adapter.path, verdict) if tuned.model.adapter else {"Method": "Full tuning"}
     phases = {
-        f"Phase {told.phase}": f"{told.method} on {', '.join(_placeless(each.path) for each in phase.data)}, "
+        f"Phase {told.phase}": f"{told.method} on "
+        f"{', '.join(_placeless(each.path) for each in phase.data) or 'the same rows'}, "
         f"{told.curve[-1][0]:,} steps at a rate of {phase.over(config.train).recipe().learning_rate:g}"
         for phase, told in zip(config.phases, verdict.phases, strict=True)
     }
-    if config.adapter or not (data and config.data.train):
+    if config.adapter or not (data and config.has_training_rows):
         return found | ({"Trained": "elsewhere"} if config.adapter else {}) | phases
-    recipe = config.train.recipe()
+    recipe, named = config.train.recipe(), [_placeless(source.path) for source in config.data.train]
+    if made := verdict.teaching:
+        named.append(f"{made.rows:,} model-labelled rows, which {made.teacher} made from {made.source}")
     return found | {
-        "Dataset": ", ".join(_placeless(source.path) for source in config.data.train),
+        "Dataset": ", ".join(named),
         "Rows": f"{data.facts.training_rows:,} trained on, {data.facts.held_out:,} held out",
         "Steps": f"{verdict.loss[-1][0]:,}, of {recipe.batch_size} rows each",
         "Learning rate": f"{recipe.learning_rate:g}, {recipe.lr_scheduler_type}",
@@ -72,6 +86,7 @@ def _of_adapter(tuned: Tuned, folder: Path, verdict: Verdict) -> dict[str, str]:
 def _resolved(config: Config, model: str) -> str:
     """Settings that say where or how to work are left out, as they do not change the result."""
     left_out: Any = {"output": True, "sweep": True, "train": set(Machine.model_fields), "export": {"free_scratch"}}
+    left_out["teacher"] = {"url", "at_once", "timeout"}
     settings: dict[str, Any] = config.model_dump(mode="json", exclude=left_out) | {"model": model}
     settings["train"] |= config.train.recipe().model_dump(
         include={"batch_size", "gradient_accumulation_steps", "learning_rate", "base"}

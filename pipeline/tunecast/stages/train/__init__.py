@@ -41,7 +41,7 @@ class TrainFacts(Facts):
     """Whether the model ran on its repository's code. It is no part of the key, which would miss stored adapters."""
 
 
-@step("train", when=lambda config: config.data.train and not config.adapter)
+@step("train", when=lambda config: config.has_training_rows and not config.adapter)
 def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, rehearsal: Rehearsal) -> Tuned:
     assert data
     config, architecture = run.config, rehearsal.architecture
@@ -86,7 +86,8 @@ def train(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, reh
             settings=recorded.settings(config),
             dataset=source.dataset,
             artifacts={"tokenizer": tokenizer.manifest.id, "data": data.manifest.id, "adapter": adapter.manifest.id}
-            | source.pruning,
+            | source.pruning
+            | ({"teach": source.taught.manifest.id} if source.taught else {}),
         )
         records.save_run(run.store, record)
     return untuned(run, source, tokenizer, data, architecture).after(adapter, record)

@@ -1,5 +1,6 @@
-"""The cross-entropy of a batch's trained tokens."""
+"""The cross-entropy of a batch's trained tokens, or their KL from a teacher."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tunecast.data.packed import Tokens
+from tunecast.evaluation.answers import FLOOR
 from tunecast.model import head, packing, padded
 
 LOGITS_PER_CHUNK = 2**24
@@ -50,7 +52,7 @@ def token_losses(
     except head.Inseparable:
         return plain_token_losses(model, rows, temperature)
     wanted, layer = padded.labels(rows, model.device), model.get_output_embeddings()
-    chunk = max(128, LOGITS_PER_CHUNK // model.config.get_text_config().vocab_size)
+    chunk = _chunk(model)
     if type(layer) is torch.nn.Linear and layer.bias is None and not layer.weight.requires_grad:
         finish = head.finish_of(model)
         finish = head.Finish(finish.scale / temperature, finish.cap and finish.cap / temperature)
@@ -70,3 +72,25 @@ def plain_token_losses(model: Any, rows: Sequence[Tokens], temperature: float = 
     passes = [[row] for row in rows] if hasattr(model, "image_processor") else [rows]
     logits = torch.cat([padded.own_logits(model, each) for each in passes]) / temperature
     return functional.cross_entropy(logits, padded.labels(rows, model.device), reduction="none")
+
+
+def divergence(logits: torch.Tensor, ids: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+    """The KL at each position, over a teacher's likeliest tokens and all others as one more."""
+    ours = logits.log_softmax(-1).gather(1, ids.long())
+    rests = [(1 - (each.exp() * (theirs > FLOOR)).sum(1)).clamp(min=1e-6) for each in (theirs, ours)]
+    return (theirs.exp() * (theirs - ours)).sum(1) + rests[0] * (rests[0] / rests[1]).log()
+
+
+def divergences(model: Any, rows: Sequence[Tokens], packs: bool, share: bool, *teacher: torch.Tensor) -> torch.Tensor:
+    def of_chunk(states: torch.Tensor, *own: torch.Tensor) -> torch.Tensor:
+        return divergence(head.logits(model, states), *own)
+
+    if packs:
+        with contextlib.suppress(head.Inseparable):
+            chunks = (each.split(_chunk(model)) for each in (packing.hidden_states(model, rows, share), *teacher))
+            return torch.cat([checkpoint(of_chunk, *each, use_reentrant=False) for each in zip(*chunks, strict=True)])
+    return divergence(padded.own_logits(model, rows), *teacher)
+
+
+def _chunk(model: Any) -> int:
+    return int(max(128, LOGITS_PER_CHUNK // model.config.get_text_config().vocab_size))

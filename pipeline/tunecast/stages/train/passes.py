@@ -53,6 +53,11 @@ class Passes:
             return loss.plain_token_losses(self.model, rows, temperature)
         return loss.token_losses(self.model, rows, self._share, self._sharded, temperature)
 
+    def divergences(self, rows: Sequence[Tokens], ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """At each trained token, from a teacher that gives these log-probabilities to these ids."""
+        teacher = ids.to(self.model.device), scores.to(self.model.device)
+        return loss.divergences(self.model, rows, self.path is not CodePath.PLAIN, self._share, *teacher)
+
 
 def _has_dropout(model: Any) -> bool:
     in_layers = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())

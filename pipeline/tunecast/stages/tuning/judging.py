@@ -10,7 +10,7 @@ from tunecast.stages.original import Original
 from tunecast.stages.phase.effect import Effect, on_answers
 from tunecast.stages.values import Tuned
 
-TO_BEAT = ("original", "imported", "prompted", "commonest")
+TO_BEAT = ("original", "imported", "prompted", "retrieval", "commonest")
 """What the user has without this run's training."""
 
 
@@ -23,7 +23,7 @@ def judge(verdict: Verdict, found: dict[str, Scores], trained: Scores, metrics: 
         compared = compare.compare(found[name].measures, trained.measures)
         verdict.against[name] = [each for each in compared if each.metric != compare.LOSS or name == "imported"]
         said[name] = (compare.tuning if name == "imported" else compare.against_yardstick)(compared, metrics)
-    verdict.beaten_by = [name for name, word in said.items() if word == "hurt"]
+    verdict.beaten_by = [name for name, word in said.items() if word == "hurt" and name != "teacher"]
     verdict.tuning = compare.worst(said[name] for name in TO_BEAT if name in said)
 
     def lead(name: str) -> float:
@@ -52,7 +52,9 @@ def on_the_beaten(verdict: Verdict, yardstick: str, classifies: bool) -> list[St
     simple = "a linear classifier" if classifies else "copying the nearest training row's answer"
     who = words.YARDSTICKS | {"simple": simple}
     others = (
-        name for name in verdict.beaten_by if name != yardstick and (name == "simple" or yardstick not in TO_BEAT[:2])
+        name
+        for name in verdict.beaten_by
+        if name != yardstick and (name in ("simple", "retrieval") or yardstick not in TO_BEAT[:2])
     )
     return [words.on_beaten(name, verdict.against[name], who[name]) for name in others]
 
@@ -65,7 +67,7 @@ def has_flaws_to_name(effect: Effect) -> bool:
 def judge_on_task(effect: Effect, before: Scores, after: Scores, original: Original, has_those_rows: bool) -> None:
     """The job's own rows judge an `sft` phase that holds out none, and show what any other phase undid."""
     result, compared = effect.result, on_answers(before, after)
-    if result.method == "sft" and not effect.written:
+    if effect.eval_set.method == "sft" and not effect.written:
         result.comparisons = [
             each for each in compare.compare(before.measures, after.measures) if each.metric == "loss"
         ]

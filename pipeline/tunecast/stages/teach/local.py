@@ -1,0 +1,81 @@
+"""Finds the teacher. A local one that is no GGUF becomes a Q8_0 in scratch, once it has something to answer."""
+
+import contextlib
+import functools
+from pathlib import Path
+
+from tunecast.config.schema import Config
+from tunecast.config.sections import ExportSettings
+from tunecast.engine import Request, Run, step
+from tunecast.errors import InputError
+from tunecast.llamacpp.server import Gguf
+from tunecast.llamacpp.tools import Tools
+from tunecast.sources import models, tables
+from tunecast.stages.convert import convert
+from tunecast.stages.merge import Merged, merged_folder
+from tunecast.stages.quantize import Wanted, quantize
+from tunecast.stages.rehearse import rehearse
+from tunecast.stages.source import find_source
+from tunecast.stages.tokenizer import export_tokenizer
+from tunecast.stages.values import File, Tuned
+from tunecast.stages.whole import take_whole
+from tunecast.store.artifacts import Store
+from tunecast.store.content import Content
+from tunecast.store.hashing import digest
+from tunecast.teacher.client import Teacher
+
+
+def teacher_of(config: Config, store: Store, fetch: bool) -> Teacher:
+    assert (settings := config.teacher)
+    if settings.url:
+        return Teacher(digest([settings.url, settings.model]), settings, store)
+    place, file = Path(settings.model), None
+    if ":" in settings.model or (place.is_absolute() and not place.exists()):
+        raise tables.MissingData(f"teacher.model is {settings.model}, which is not here. On a server, set teacher.url.")
+    if place.is_absolute() and place.is_file():
+        identity = (file := Content.of_file(place)).digest
+    else:
+        try:
+            found = models.find(settings.model, store, fetch=fetch)
+        except InputError as error:
+            raise InputError(f"teacher.model: {error} If it is a server's model, set teacher.url.") from error
+        on_hub = found.folder and not place.is_absolute()
+        identity = digest([found.name, found.revision]) if on_hub else found.weights(fetch=False).digest
+
+    @functools.cache
+    def gguf() -> Gguf:
+        with contextlib.closing(Tools(config.llamacpp)) as tools:
+            tools.install()
+            return Gguf(file or _converted(config), tools.for_checks())
+
+    return Teacher(identity, settings, store, gguf)
+
+
+def _converted(config: Config) -> Content:
+    assert config.teacher
+    shared = {name: getattr(config, name) for name in ("trust_remote_code", "llamacpp")}
+    export = ExportSettings(quants=["Q8_0"])
+    run = Run(Config(name="teacher", model=config.teacher.model, export=export, **shared), Request())
+    found = list[Content]()
+
+    @step("merge")
+    def merge(run: Run, whole: Tuned) -> Merged:
+        return Merged(merged_folder(run, whole, whole.model))
+
+    @step()
+    def hand_over(run: Run, file: File) -> None:
+        run.need(file.made)
+        found.append(file.content)
+        for link in file.chain[:-1]:
+            run.store.free(link.made)
+
+    def steps(run: Run) -> None:
+        tokenizer = export_tokenizer(run, source := find_source(run))
+        rehearsal = rehearse(run, source, tokenizer, None)
+        f16 = convert(run, merge(run, take_whole(run, source, tokenizer, None, rehearsal)), rehearsal)
+        hand_over(run, quantize(run, Wanted("Q8_0"), f16, None))
+
+    run.walk(steps)
+    if run.error:
+        raise run.error
+    return found[-1]

@@ -1,0 +1,1 @@
+"""A larger model that makes rows, and judges answers."""

@@ -1,0 +1,68 @@
+"""What all sources of rows share: how the teacher is asked for an answer, and the rows that are kept."""
+
+import collections
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from tunecast.data.encode import identity
+from tunecast.data.twins import twin_key
+from tunecast.evaluation import prompting
+from tunecast.evaluation.task import WHOLE, Task
+from tunecast.teacher.replies import Question
+
+Messages = list[dict[str, Any]]
+TWIN = "twins of another row"
+
+
+class Assignment(BaseModel):
+    instruction: str | None = None
+    labels: list[str] = []
+    json_schema: dict[str, Any] | None = None
+    examples: list[tuple[str, str]] = []
+
+    def question(self, messages: Messages) -> Question:
+        """With no instruction and no examples the teacher gets the row alone, as one that was tuned for it needs."""
+        task = Task(labels={WHOLE: dict.fromkeys(self.labels, 0)} if self.labels else {}, json_schema=self.json_schema)
+        told = [self.instruction, prompting.instruction(task)] if self.instruction or self.examples else []
+        told += [each["content"] for each in messages if each["role"] == "system"]
+        system = "\n\n".join(dict.fromkeys(filter(None, told)))
+        shown = [each for pair in self.examples for each in exchange(*pair)]
+        turns = [each for each in messages if each["role"] != "system"]
+        opening = [{"role": "system", "content": system}] * bool(system)
+        return Question([*opening, *shown, *turns], self.labels, self.json_schema)
+
+
+def exchange(prompt: str, answer: str | None = None) -> Messages:
+    return [{"role": "user", "content": prompt}, *[{"role": "assistant", "content": answer}] * (answer is not None)]
+
+
+class Kept:
+    def __init__(self, most: int | None, known: Sequence[str] = ()) -> None:
+        """`known` are the twin keys of rows that the job has already."""
+        self.rows: list[dict[str, Any]] = []
+        self.left_out = collections.Counter[str]()
+        self.warnings: list[str] = []
+        self._most, self._twins = most, set(known)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.rows) == self._most
+
+    def is_new(self, asked: Messages) -> bool:
+        """Counts it as a twin if it is not."""
+        is_new = (twin := twin_key(identity(asked))) not in self._twins
+        self._twins.add(twin)
+        self.left_out.update([TWIN] * (not is_new))
+        return is_new
+
+    def add(self, asked: Messages, answer: str, **more: str) -> None:
+        if not self.is_full:
+            self.rows.append({"messages": [*asked, {"role": "assistant", "content": answer}], **more})
+
+
+def as_data(text: Any) -> str:
+    """Users' text goes into a request for new rows as one JSON value, so that none of it reads as our words."""
+    return json.dumps(text, ensure_ascii=False)
