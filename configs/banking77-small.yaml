@@ -19,10 +19,10 @@ train:
   method: full
   learning_rate: 6.0e-4
   batch_size: 32
-  epochs: 8
+  epochs: 7
   warmup_ratio: 0.05
   weight_decay: 0.05
-  neftune_noise_alpha: 12
+  neftune_noise_alpha: 10
   max_length: 256
 export:
   quants: [Q4_0]
