@@ -100,8 +100,14 @@ def race(folder):
 
 
 def on_json(folder):
-    searched = "sweep={prune.layers: [30, 20, 12, 6, 3]}"
-    settings = ["prune.vocabulary=true", "train.method=full", "train.learning_rate=3e-4", "data.validation=0.2"]
-    command = [*TUNECAST, "sweep", *defaults.job(folder, "objects"), searched, *settings, "export.quants=[Q8_0]"]
+    searched = "sweep={prune.layers: [30, 20, 12, 6]}"
+    settings = [
+        "prune.vocabulary=true",
+        "train.method=full",
+        "train.learning_rate=3e-4",
+        "train.epochs=2",
+        "data.validation=0.2",
+    ]
+    command = [*TUNECAST, "sweep", *defaults.job(folder, "objects", 800), searched, *settings, "export.quants=[Q8_0]"]
     reply = json.loads(measure([*command, "--goal", "smallest", "--no-prefect", "--json"], folder).output)
     print(*reply["trials"], reply["best"]["number"], reply["files"][0]["metrics"], *reply["warnings"], sep="\n")

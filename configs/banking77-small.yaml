@@ -27,6 +27,5 @@ train:
 export:
   quants: [Q4_0]
 verify:
-  samples: 2500
+  samples: 500
   max_tokens: 16
-  original_minutes: 1

@@ -124,3 +124,18 @@ def test_init_recognizes_inputs_with_no_answers(tmp_path, model, name, text, pro
     assert load_config("a.yaml").data.prompt == prompt
     with teachers.serving() as server:
         assert tunecast.teach("a.yaml", [f"teacher.url={server.url}"]).teaching.rows == text.count("\n") - bool(prompt)
+
+
+def test_a_question_that_two_passages_answer_differently_is_left_out(tmp_path, model):
+    (tmp_path / "manual").mkdir()
+    for name, text in (
+        ("a", FACT.format("rope")),
+        ("b", "The rope is sold out until spring."),
+        ("c", FACT.format("saw")),
+    ):
+        (tmp_path / "manual" / f"{name}.md").write_text(text)
+    with teachers.serving() as server:
+        settings = {"inputs": None, "labels": None, "documents": "manual"}
+        job = teachers.write_config(tmp_path, model, server.url, teacher=settings, data={"prompt": None})
+        assert tunecast.teach(job, output="rows.jsonl").teaching.left_out["in conflict with another row"] == 1
+    assert [row["source"] for row in rows_in()] == ["c.md"]

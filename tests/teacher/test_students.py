@@ -1,8 +1,11 @@
 """From a teacher's rows to a file and an honest verdict."""
 
 import json
+import re
+import shlex
 
 import pytest
+import yaml
 from kit import programs, teachers, tiny
 
 import tunecast
@@ -15,6 +18,7 @@ def about(result, name):
     return next(each.text for each in result.verdict if each.about == name)
 
 
+@pytest.mark.promise
 def test_the_verdict_says_what_was_measured_and_export_needs_neither_teacher_nor_inputs(tmp_path, model, executed):
     def errs_on_cards(body):
         return "wait" if "card" in body["messages"][-1]["content"] else teachers.knowing(body)
@@ -35,6 +39,9 @@ def test_the_verdict_says_what_was_measured_and_export_needs_neither_teacher_nor
     assert judged.models["teacher"].exact_match == pytest.approx(1 - wrong / 39) and wrong
     assert "for the teacher" in about(judged, "teacher") and "teacher" not in judged.beaten_by
 
+    tunecast.teach(job, output="rows.jsonl")
+    reused = tunecast.run(job, ["teacher=", "data.train=rows.jsonl", "data.prompt="], until="reference")
+    assert about(reused, "teacher") == about(result, "teacher")
     assert programs.tunecast("cache", "gc")["ok"]
     (tmp_path / "inputs.csv").unlink()
     executed.clear()
@@ -74,7 +81,7 @@ def test_documents_are_held_against_the_original_with_the_best_passage(tmp_path,
 
 
 @pytest.mark.promise
-@pytest.mark.parametrize("form", ["gguf", "folder"])
+@pytest.mark.parametrize("form", ["gguf", pytest.param("folder", marks=pytest.mark.full)])
 def test_a_local_teacher_labels_the_inputs_and_is_distilled(job, tmp_path, model, form, executed):
     taught = tunecast.run(job, ["export.merged=true"])
     settings = {"model": taught.files[0].path if form == "gguf" else taught.output / "merged", "instruction": None}
@@ -96,3 +103,21 @@ def test_a_teacher_with_another_vocabulary_is_refused_before_training(tmp_path, 
     with pytest.raises(tunecast.InputError, match="must share the model's vocabulary"):
         tunecast.run(tiny.write_config(tmp_path, model, **settings))
     assert "train" not in executed
+
+
+@pytest.mark.full
+def test_the_tutorials_commands_run(model, tmp_path):
+    page = (programs.ROOT / "docs" / "teacher.md").read_text()
+    first, *later = (line for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) for line in block.splitlines())
+    section = yaml.safe_load(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[0])
+    (tmp_path / "tickets.csv").write_text("ticket\n" + "".join(f'"{text}"\n' for text, _ in tiny.ROWS))
+    assert programs.tunecast(*shlex.split(first)[1:-1], model)["ok"]
+    with teachers.serving(lambda body: "cards" if "card" in body["messages"][-1]["content"] else "billing") as server:
+        config = yaml.safe_load((tmp_path / "tickets.yaml").read_text()) | {
+            "teacher": section["teacher"] | {"url": server.url}
+        }
+        (tmp_path / "tickets.yaml").write_text(json.dumps(config | QUICK))
+        for line in later:
+            assert (reply := programs.tunecast(*shlex.split(line, comments=True)[1:]))["ok"], reply["error"]
+    assert reply["files"] and reply["teaching"]["rows"] == len(server.requests) == len(tiny.ROWS)
+    assert len((tmp_path / "first.jsonl").read_text().splitlines()) == 20

@@ -17,7 +17,7 @@ PAIRS = (
     ("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"),
     ("question", "answer"), ("question", "response"), ("input", "output"), ("prompt", "answer"),
 )  # fmt: skip
-MODEL_LABELLED = {"messages", "labelled by"}
+MODEL_LABELLED = {"messages", "model labelled by"}
 """The fields of a row that a teacher made, which no mapping applies to."""
 BESIDE_TEXT = {"text", "id", "meta", "metadata", "source", "url", "title", "timestamp", "date", ""}
 

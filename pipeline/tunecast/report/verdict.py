@@ -136,17 +136,20 @@ def on_raw_text(statement: Statement) -> None:
     statement.text += " Raw text teaches its wording, and not how to answer questions about it."
 
 
-def on_teacher(result: Verdict, has_own_rows: bool) -> Statement:
-    """`has_own_rows` says whether the scores are on rows that the user gave."""
-    assert result.teaching
-    made, compared = f"model-labelled, by {result.teaching.teacher}", result.against.get("teacher")
-    text = f"These scores measure agreement with the teacher, not truth: the held-out rows are {made}."
-    advice = ["Name rows with true answers in data.eval."] * (not has_own_rows)
-    if has_own_rows:
-        text = f"It was trained on {result.teaching.rows:,} rows that are {made}."
+def on_teacher(result: Verdict, labelled_by: str) -> list[Statement]:
+    """`labelled_by` names the teacher of the held-out rows, if they have one."""
+    compared, advice = result.against.get("teacher", []), []
+    if labelled_by:
+        text = "These scores measure agreement with the teacher, not truth: "
+        text += f"the held-out rows include model-labelled ones, by {labelled_by[:100]}."
+        advice.append("Name rows with true answers in data.eval.")
+    elif made := result.teaching:
+        text = f"Its training has {made.rows:,} model-labelled rows, by {made.teacher}."
         text += f" On data.eval it has {brief(compared, 'for the teacher')}." if compared else ""
-    detail = _sentence(stated(compared or (), "for the teacher"))
-    return Statement(about="teacher", word="model-labelled", text=text, detail=detail, advice=advice)
+    else:
+        return []
+    detail = _sentence(stated(compared, "for the teacher"))
+    return [Statement(about="teacher", word="model-labelled", text=text, detail=detail, advice=advice)]
 
 
 def on_pruning(found: Pruning) -> Statement:

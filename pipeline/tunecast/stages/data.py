@@ -65,6 +65,8 @@ class DataFacts(Facts):
     reading: int = 1
     validation: int = 0
     """The lines of `validation.jsonl`."""
+    labelled_by: str = ""
+    """The teacher of the held-out rows, if any of them is model-labelled."""
 
 
 Data = Made[DataFacts]
@@ -155,10 +157,13 @@ class Shuffled:
 
     def __init__(self, size: int) -> None:
         self._size, self._heap = size, list[tuple[int, int, str]]()
-        self.count = 0
+        self.count, self.labelled_by = 0, ""
 
     def add(self, row: Row) -> None:
         self.count += 1
+        self.labelled_by = (
+            isinstance(row.cells, dict) and str(row.cells.get("model_labelled_by") or "") or self.labelled_by
+        )
         place = -int(digest([row.prompt_hash, row.encoded.example.get("answer")]), 16)
         if len(self._heap) < self._size or place > self._heap[0][0]:
             push = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
@@ -232,6 +237,7 @@ class PrepareRows:
             stops=sorted(stops),
             turns=len(turns),
             reading=READING,
+            labelled_by=held_out.labelled_by,
             validation=min(MAX_SAMPLES, validation.count),
             warnings=walk.warnings(),
         )

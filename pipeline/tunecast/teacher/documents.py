@@ -6,6 +6,7 @@ import math
 import re
 from dataclasses import dataclass
 
+from tunecast.data.text_rows import Dataset
 from tunecast.data.twins import normalized
 from tunecast.errors import InputError
 from tunecast.store.hashing import digest
@@ -33,6 +34,7 @@ _WORD = re.compile(r"[\u3040-\u9fff]|\d+(?:[.,]\d+)*|[^\W\d_\u3040-\u9fff]{4,}")
 class Documents:
     files: tuple[Document, ...]
     most: int | None
+    own: Dataset
 
     @functools.cached_property
     def read(self) -> tuple[list[Passage], list[str]]:
@@ -50,7 +52,7 @@ class Documents:
     def make(self, teacher: Teacher, assignment: Assignment) -> Kept:
         """Once through the passages or, to reach `most`, again with the questions that each has had."""
         found, problems = self.read
-        kept, had, asked_of = Kept(self.most), {each: list[str]() for each in found}, set[str]()
+        kept, had, asked_of = Kept(self.most, self.own), {each: list[str]() for each in found}, set[str]()
         kept.warnings += problems[:10] + [f"{len(problems) - 10} more documents give no text."] * (len(problems) > 10)
         tries = 2 * math.ceil(self.most / AT_A_TIME) if self.most else len(found)
         waiting = (found * MOST_ROUNDS)[:tries]
@@ -64,12 +66,8 @@ class Documents:
             for passage, reply in zip(questions, replies, strict=True):
                 kept.left_out.update(filter(None, [reply.problem]))
                 for pair in [] if reply.problem else json.loads(reply.text)["pairs"]:
-                    had[passage].append(question := pair["question"].strip())
-                    if not (question and is_supported(pair["answer"], question, str(passage))):
-                        kept.left_out["not supported by their passage"] += 1
-                    elif kept.is_new(exchange(question)):
-                        tied = {"source": passage.source, "teacher_passage": passage.text}
-                        kept.add(exchange(question), pair["answer"].strip(), **tied)
+                    had[passage].append(pair["question"].strip())
+                    _keep(kept, passage, pair["question"].strip(), pair["answer"].strip())
         if unused := len(found) - len({row["teacher_passage"] for row in kept.rows}):
             kept.warnings.append(
                 f"{unused:,} of the {len(found):,} passages gave no row, so the model never sees them."
@@ -81,6 +79,16 @@ def _question(assignment: Assignment, passage: Passage, had: list[str]) -> Quest
     system = "\n\n".join(filter(None, [_WRITE, assignment.instruction]))
     told = {"document": passage.source, "passage": passage.text} | ({"questions to avoid": had[:]} if had else {})
     return Question([{"role": "system", "content": system}, *exchange(as_data(told))], schema=_SCHEMA)
+
+
+def _keep(kept: Kept, passage: Passage, question: str, answer: str) -> None:
+    """A question that another passage answers otherwise does not stand by itself, so both go."""
+    if not (question and is_supported(answer, question, str(passage))):
+        kept.left_out["not supported by their passage"] += 1
+    elif kept.is_new(exchange(question)):
+        kept.add(exchange(question), answer, source=passage.source, teacher_passage=passage.text)
+    elif (twin := kept.twin_of(exchange(question))) and not is_supported(answer, question, twin["teacher_passage"]):
+        kept.drop(exchange(question), "in conflict with another row")
 
 
 def is_supported(answer: str, question: str, passage: str) -> bool:

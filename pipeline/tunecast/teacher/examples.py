@@ -6,6 +6,8 @@ import math
 import random
 from dataclasses import dataclass
 
+from tunecast.data.text_rows import Dataset
+from tunecast.store.content import unkeyed
 from tunecast.teacher.client import Teacher
 from tunecast.teacher.replies import Question, object_of
 from tunecast.teacher.rows import Assignment, Kept, as_data, exchange
@@ -30,10 +32,9 @@ _WRITE = (
 
 @dataclass(frozen=True)
 class Examples:
-    rows: tuple[tuple[str, str], ...]
-    known: tuple[str, ...]
-    """The twin keys of all the job's own rows."""
+    own: Dataset
     most: int
+    rows: tuple[tuple[str, str], ...] = unkeyed()
 
     def plan(self, assignment: Assignment) -> tuple[list[Question], int]:
         wanted = self._quotas(assignment).items()
@@ -41,7 +42,7 @@ class Examples:
 
     def make(self, teacher: Teacher, assignment: Assignment) -> Kept:
         """Each label gets its share, in rounds, until that is full or the teacher has had its tries."""
-        kept, quotas = Kept(self.most, self.known), self._quotas(assignment)
+        kept, quotas = Kept(self.most, self.own), self._quotas(assignment)
         lacking, sent = dict(quotas), collections.Counter[str]()
         while round_ := [
             (label, number)

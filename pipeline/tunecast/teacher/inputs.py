@@ -1,6 +1,7 @@
 """Rows from the user's own inputs, which the teacher answers."""
 
 import collections
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,11 +11,15 @@ from tunecast.data.encode import last_answer
 from tunecast.data.questions import UNANSWERED, Questions
 from tunecast.data.rows import recognised
 from tunecast.data.shapes import Columns, Conversation
+from tunecast.data.text_rows import Dataset
 from tunecast.errors import InputError
 from tunecast.sources.tables import DataFile
+from tunecast.store.hashing import digest
 from tunecast.teacher.client import Teacher
 from tunecast.teacher.replies import Question
 from tunecast.teacher.rows import Assignment, Kept, Messages
+
+MOST_INPUTS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -22,13 +27,14 @@ class Inputs:
     files: tuple[DataFile, ...]
     prompt: str | None
     most: int | None
+    own: Dataset
 
     def plan(self, assignment: Assignment) -> tuple[list[Question], int]:
         """The first requests, and about how many more will follow from their replies."""
-        return [assignment.question(asked) for asked, _ in self._read(Kept(None))], 0
+        return [assignment.question(asked) for asked, _ in self._chosen(Kept(None, self.own))], 0
 
     def make(self, teacher: Teacher, assignment: Assignment) -> Kept:
-        rows = list(self._read(kept := Kept(None)))
+        rows = self._chosen(kept := Kept(None, self.own))
         what = f"the prompts in {', '.join(each.label for each in self.files[:5])}"
         replies = teacher.ask([assignment.question(asked) for asked, _ in rows], what)
         for (asked, place), reply in zip(rows, replies, strict=True):
@@ -38,8 +44,20 @@ class Inputs:
                 kept.add(asked, reply.text, source=place)
         return kept
 
+    def _chosen(self, kept: Kept) -> list[tuple[Messages, str]]:
+        """By their hashes, so that a sorted file gives a fair sample, and more rows take in the fewer."""
+        rows = list(itertools.islice(self._read(kept), MOST_INPUTS + 1))
+        if len(rows) > (most := MOST_INPUTS if self.most else MOST_ROWS):
+            raise InputError(
+                f"teacher.inputs has over {most:,} rows, the limit{' without teacher.rows' * (not self.most)}."
+            )
+        chosen = sorted(range(len(rows)), key=lambda at: digest(rows[at][0]))[: self.most]
+        if len(chosen) < len(rows):
+            kept.warnings.append(f"teacher.rows takes a sample of {len(chosen):,} of the {len(rows):,} inputs.")
+        return [rows[at] for at in sorted(chosen)]
+
     def _read(self, kept: Kept) -> Iterator[tuple[Messages, str]]:
-        shapes, count, first = Questions(Columns(prompt=self.prompt)), 0, dict[str, str]()
+        shapes, first = Questions(Columns(prompt=self.prompt)), dict[str, str]()
         noted = collections.Counter[str]()
         for source in self.files:
             for line, cells in recognised(source, shapes):
@@ -50,16 +68,11 @@ class Inputs:
                     *asked, own = shaped.messages[: last_answer(shaped) + 1]
                     said += ["have an answer of their own, which is not used"] * (UNANSWERED not in own["content"])
                     said += [f"have the field {name}, which is not read" for name in sorted(shapes.unused)]
-                    if count == self.most:
-                        said = ["are past teacher.rows, and are not used"]
-                    elif kept.is_new(asked):
-                        count += 1
+                    if kept.is_new(asked):
                         yield asked, place
                 except BadRow as error:
                     kept.left_out["unusable inputs"] += 1
                     said = [f"cannot be used: {error}"]
                 noted.update(said)
                 first = dict.fromkeys(said, place) | first
-                if count > MOST_ROWS:
-                    raise InputError(f"teacher.inputs has over {MOST_ROWS:,} rows, the limit. Set teacher.rows.")
         kept.warnings += [f"{rows:,} input(s) {what}. See {first[what]}." for what, rows in noted.most_common(10)]

@@ -2,12 +2,14 @@
 
 import collections
 import json
-from collections.abc import Sequence
+from collections.abc import ValuesView
 from typing import Any
 
 from pydantic import BaseModel
 
+from tunecast.data import text_rows
 from tunecast.data.encode import identity
+from tunecast.data.text_rows import Dataset
 from tunecast.data.twins import twin_key
 from tunecast.evaluation import prompting
 from tunecast.evaluation.task import WHOLE, Task
@@ -40,27 +42,42 @@ def exchange(prompt: str, answer: str | None = None) -> Messages:
 
 
 class Kept:
-    def __init__(self, most: int | None, known: Sequence[str] = ()) -> None:
-        """`known` are the twin keys of rows that the job has already."""
-        self.rows: list[dict[str, Any]] = []
+    def __init__(self, most: int | None, own: Dataset) -> None:
+        """No twin of the job's `own` rows is kept. Reading those shows a wrong column before any request."""
+        self._rows: dict[str, dict[str, Any]] = {}
         self.left_out = collections.Counter[str]()
         self.warnings: list[str] = []
-        self._most, self._twins = most, set(known)
+        self._most, self._twins = most, {row.twin for row in text_rows.read(own, 0, False, None) if row}
+
+    @property
+    def rows(self) -> ValuesView[dict[str, Any]]:
+        return self._rows.values()
 
     @property
     def is_full(self) -> bool:
-        return len(self.rows) == self._most
+        return len(self._rows) == self._most
 
     def is_new(self, asked: Messages) -> bool:
         """Counts it as a twin if it is not."""
-        is_new = (twin := twin_key(identity(asked))) not in self._twins
+        is_new = (twin := _twin(asked)) not in self._twins
         self._twins.add(twin)
         self.left_out.update([TWIN] * (not is_new))
         return is_new
 
     def add(self, asked: Messages, answer: str, **more: str) -> None:
         if not self.is_full:
-            self.rows.append({"messages": [*asked, {"role": "assistant", "content": answer}], **more})
+            self._rows[_twin(asked)] = {"messages": [*asked, {"role": "assistant", "content": answer}], **more}
+
+    def twin_of(self, asked: Messages) -> dict[str, Any] | None:
+        return self._rows.get(_twin(asked))
+
+    def drop(self, asked: Messages, reason: str) -> None:
+        del self._rows[_twin(asked)]
+        self.left_out[reason] += 1
+
+
+def _twin(asked: Messages) -> str:
+    return twin_key(identity(asked))
 
 
 def as_data(text: Any) -> str:

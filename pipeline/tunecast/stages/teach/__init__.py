@@ -4,8 +4,6 @@ import dataclasses
 from pathlib import Path
 
 from tunecast.config.schema import Config
-from tunecast.data.rows import recognised
-from tunecast.data.shapes import Columns, Shapes
 from tunecast.engine import Facts, Keep, Run, Stage, step
 from tunecast.errors import InputError
 from tunecast.outcome import Teaching
@@ -45,7 +43,6 @@ def teach(run: Run, source: Source) -> Source:
     if not config.makes_rows:
         return source
     if stage and (run.request.may_train or run.has(stage)):
-        run.before(stage, lambda: _read_own_rows(config, source))
         made = run.obtain(stage)
         rows = DataFile(made.part(ROWS), ".jsonl", None, ROWS)
         source = dataclasses.replace(source, train=(*source.train, rows))
@@ -55,12 +52,6 @@ def teach(run: Run, source: Source) -> Source:
         raise InputError(NO_ADAPTER)
     run.show(teaching=made.facts.summary)
     return dataclasses.replace(source, taught=made)
-
-
-def _read_own_rows(config: Config, source: Source) -> None:
-    """So that a wrong column shows before anything is paid for."""
-    for each in (*source.train, *source.eval):
-        recognised(each, Shapes(Columns.of(config.data)))
 
 
 class Teach(Stage[TeachFacts]):
@@ -88,7 +79,7 @@ class Teach(Stage[TeachFacts]):
             raise InputError(
                 " ".join([f"The teacher gave no usable row: {left_out or 'no input'}.", *kept.warnings[:3]])
             )
-        write_lines(out / ROWS, (row | {"labelled_by": self.teacher.name} for row in kept.rows))
+        write_lines(out / ROWS, (row | {"model_labelled_by": self.teacher.name} for row in kept.rows))
         (out / ASSIGNMENT).write_text(self.assignment.model_dump_json(), encoding="utf-8")
         if isinstance(self.maker, Documents):
             write_lines(out / PASSAGES, ({"text": str(each)} for each in self.maker.read[0]))

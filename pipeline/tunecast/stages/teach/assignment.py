@@ -8,7 +8,7 @@ from typing import Any
 
 from tunecast.config.schema import Config
 from tunecast.data import text_rows
-from tunecast.data.text_rows import TextRow
+from tunecast.data.text_rows import Dataset, TextRow
 from tunecast.errors import InputError
 from tunecast.evaluation import prompting
 from tunecast.evaluation.audit import ROWS_IN_BRIEF
@@ -34,33 +34,38 @@ def assignment_of(config: Config, store: Store, fetch: bool) -> tuple[Maker, Ass
     told = Assignment(
         instruction=settings.instruction, labels=settings.labels, json_schema=_schema(settings.json_schema)
     )
+    files = (tables.resolve(*each, store, fetch) for each in ((config.data.train, "train"), (config.data.eval, "test")))
+    own = dataset_of(config, *files)
     if settings.documents:
         found, others = passages.find(settings.documents)
         notes = [f"{len(others):,} file(s) are no documents, and are not read, such as {each}." for each in others[:1]]
-        return Documents(found, settings.rows), told, notes
+        return Documents(found, settings.rows, own), told, notes
     told.instruction = told.instruction or config.data.system
     if settings.inputs:
         return (
-            Inputs(tables.resolve(settings.inputs, "train", store, fetch), config.data.prompt, settings.rows),
+            Inputs(tables.resolve(settings.inputs, "train", store, fetch), config.data.prompt, settings.rows, own),
             told,
             [],
         )
     assert settings.rows
-    files = tables.resolve(config.data.train, "train", store, fetch)
-    if any(each.file.digest == UNKNOWN for each in files):
-        return Inputs(files, None, None), told, []
-    own = list(filter(None, text_rows.read(dataset_of(config, files, ()), 0, False, ROWS_IN_BRIEF)))
-    # A held-out example is not shown, or rows made after it would flatter its score.
-    rows = [row for row in own if row.answer and row.whole and not row.calls]
-    rows = [row for row in rows if config.data.eval or not row.held_out] or rows
-    if not rows:
+    is_here = all(each.file.digest != UNKNOWN for each in own.train)
+    return (
+        Examples(own, settings.rows, _learn_from(dataset_of(config, own.train, ()), told) if is_here else ()),
+        told,
+        [],
+    )
+
+
+def _learn_from(examples: Dataset, told: Assignment) -> tuple[tuple[str, str], ...]:
+    """Fills in `told`. A held-out example is not shown, or the rows that are made after it would flatter its score."""
+    every = [row for row in text_rows.read(examples, 0, False, ROWS_IN_BRIEF) if row and row.answer and row.whole]
+    if not (every := [row for row in every if not row.calls]):
         raise InputError("New rows are written after examples of one prompt and its answer, and data.train has none.")
-    task = Task.of(rows)
+    rows, task = [row for row in every if not row.held_out] or every, Task.of(every)
     if not (told.labels or told.json_schema):
-        told.labels, told.json_schema = _labels(own, task), None if WHOLE in task.labels else task.json_schema
+        told.labels, told.json_schema = _labels(every, task), None if WHOLE in task.labels else task.json_schema
     told.examples = [(row.prompt, row.answer or "") for row in prompting.examples_from(rows, task)[:EXAMPLES_SHOWN]]
-    pairs = tuple((row.prompt, row.answer or "") for row in sorted(rows, key=lambda row: row.twin)[:MOST_EXAMPLES])
-    return Examples(pairs, tuple(sorted(row.twin for row in own)), settings.rows), told, []
+    return tuple((row.prompt, row.answer or "") for row in sorted(rows, key=lambda row: row.twin)[:MOST_EXAMPLES])
 
 
 def _labels(own: list[TextRow], task: Task) -> list[str]:

@@ -101,9 +101,8 @@ def assess_tuning(
         judging.judge_on_task(effect, *pair, original, prepared.data == data)
     verdict.phases = [each.result for each in by_phase]
     verdict.verdict = [statement, *judging.on_the_beaten(verdict, yardstick, yardsticks.classifies)]
-    if tuned.source.taught:
-        verdict.teaching = tuned.source.taught.facts.summary
-        verdict.verdict.append(words.on_teacher(verdict, bool(run.config.data.eval)))
+    verdict.teaching = tuned.source.taught.facts.summary if tuned.source.taught else None
+    verdict.verdict += words.on_teacher(verdict, data.facts.labelled_by if data else "")
     verdict.pruning = pruned.summary if pruned else None
     verdict.verdict += [words.on_pruning(pruned.summary)] if pruned else []
     verdict.verdict += words.on_answers("the tuned model", trained.figures.degenerate)
