@@ -78,7 +78,8 @@ def _train(run: Run) -> tuple[Tuned, Data | None, list[Prepared], Audited | None
     source = find_source(run)
     source = teach(run, source) or source
     tokenizer, data, phase_rows = _prepare(run, source)
-    if pruned := prune(run, source, tokenizer, data, phase_rows):
+    pruned = prune(run, source, tokenizer, data, phase_rows) if run.config.prunes else None
+    if pruned:
         tokenizer, data, phase_rows = _prepare(run, source := pruned_source(run, pruned))
     audited = audit_data(run, source, tokenizer, data, phase_rows)
     try_metrics(run, data)

@@ -42,7 +42,7 @@ def test_every_file_and_every_row_is_read(model, monkeypatch):
     monkeypatch.setattr("tunecast.commands.init.survey.ROWS_IN_BRIEF", 4)
     Path("manual").mkdir()
     for name in "abc":
-        Path(f"manual/{name}.md").write_text("".join(f"Part {name}{at}.\n\n" for at in range(8)))
+        tiny.write_lines(Path(f"manual/{name}.jsonl"), [{"text": f"Part {name}{at}."} for at in range(8)])
     config, notes = started("manual", model)
     assert "24 rows in 3 files" in notes and tunecast.plan(config).estimate["rows"].startswith("24,")
     rows = [{"prompt": f"a{at}", "completion": "b"} for at in range(30)] + [{"prompt": "Ж" * 900, "completion": "b"}]

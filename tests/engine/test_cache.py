@@ -83,7 +83,7 @@ def test_export_does_not_pair_an_edited_template_with_the_old_adapter(job):
 
 def test_a_new_quant_runs_nothing_before_quantize(job, executed):
     result = tunecast.run(job, ["export.quants=[F16,q4_k_m]"])
-    assert unscored(executed) == ["quantize", "stamp", "verify", *["file-exam"] * 2, "publish"]
+    assert unscored(executed) == ["quantize", "stamp", "verify", "speed", *["file-exam"] * 2, "publish"]
     assert 0 < result.files[0].kl < result.files[1].kl
     assert result.files[1].bits_per_weight > 5 and "blk.0.attn_q.weight" in result.files[1].fallbacks
 
@@ -91,7 +91,7 @@ def test_a_new_quant_runs_nothing_before_quantize(job, executed):
 def test_a_new_name_or_header_setting_runs_nothing_before_stamp(job, executed):
     overrides = ["name=other", "export.metadata.general.author=Ann {x}", "export.stop=[<|endoftext|>]"]
     header = headers.read(tunecast.run(job, overrides).files[0].path)
-    assert unscored(executed) == ["stamp", "verify", "file-exam", "publish"]
+    assert unscored(executed) == ["stamp", "verify", "speed", "file-exam", "publish"]
     assert [header.get(key) for key in ("general.name", "general.author", "tokenizer.ggml.eom_token_id")] == [
         "other",
         "Ann {x}",
@@ -106,7 +106,7 @@ def test_another_serving_template_is_stamped_and_its_difference_is_told(job, exe
         "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
     )
     result = tunecast.run(job, ["export.chat_template=serving.jinja"])
-    assert unscored(executed) == ["stamp", "verify", *["file-exam"] * 3, "publish"]
+    assert unscored(executed) == ["stamp", "verify", "speed", *["file-exam"] * 3, "publish"]
     assert any("does not build training's prompts" in warning for warning in result.warnings)
 
 
@@ -139,7 +139,7 @@ def test_after_a_failed_export_export_finishes_without_training(job, executed, m
     assert (job.parent / "out" / "tiny-F16.gguf").read_bytes() == before
     executed.clear()
     assert tunecast.export(job, ["merge.dtype=bf16"]).ok
-    assert unscored(executed) == ["convert", "quantize", "stamp", "verify", *["file-exam"] * 2, "publish"]
+    assert unscored(executed) == ["convert", "quantize", "stamp", "verify", "speed", *["file-exam"] * 2, "publish"]
 
 
 def test_export_never_trains(job, executed):
@@ -264,7 +264,8 @@ def test_until_takes_any_stage_and_a_wrong_name_lists_them_in_order(job):
     assert list(statuses(tunecast.run(job, until="adapter"))) == ["tokenizer", "data", "audit", "preflight", "train"]
     assert list(statuses(tunecast.run(job, until="gate")))[-1] == "verify F16"
     with pytest.raises(
-        tunecast.InputError, match="stages are: tokenizer, data, audit, preflight, train, .* gate, publish"
+        tunecast.InputError,
+        match="stages are: teach, tokenizer, data, audit, judge, preflight, train, .* gate, publish",
     ):
         tunecast.run(job, until="training")
 

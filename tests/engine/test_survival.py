@@ -58,7 +58,13 @@ def test_a_full_disk_keeps_the_last_output_and_the_same_command_finishes(job, ex
         patch.setattr(*victim, no_space)
         tunecast.run(job, ["name=b"])
     assert hashes(job.parent / "out") == before
-    assert tunecast.run(job, ["name=b"]).ok and set(executed) - {"judge"} == {"stamp", "verify", "file-exam", "publish"}
+    assert tunecast.run(job, ["name=b"]).ok and set(executed) - {"judge"} == {
+        "stamp",
+        "verify",
+        "speed",
+        "file-exam",
+        "publish",
+    }
 
 
 def test_a_job_does_not_replace_what_another_published_to_its_folder_while_it_ran(job, executed, monkeypatch):

@@ -44,7 +44,7 @@ def commands():
 
 
 def settings():
-    defaults = Config(gate=GateSettings()).model_dump(mode="json")
+    defaults = Config(gate=GateSettings(), prune={}, teacher={"model": "required"}).model_dump(mode="json")
     for name in setting_names(Config):
         section, _, key = name.rpartition(".")
         value = (defaults[section] if section else defaults)[key]

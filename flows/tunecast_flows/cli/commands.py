@@ -65,7 +65,8 @@ def preview(options: Namespace) -> Reply:
 def init(options: Namespace) -> Reply:
     from tunecast.commands.init import write_config
 
-    path, guesses, command = write_config(options.data, options.output, options.model)
+    path, guesses = write_config(options.data, options.output, options.model)
+    command = path.read_text(encoding="utf-8").split()[2]
     return {"config": str(path), "warnings": guesses}, text.printable(
         "\n".join([f"Wrote {path}.", *guesses, f"Next: tunecast {command} {shlex.quote(str(path))}"])
     )

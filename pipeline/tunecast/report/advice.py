@@ -61,7 +61,7 @@ def _to_gain(verdict: Verdict, config: Config, yardstick: str) -> Iterator[str]:
     trained, audit = verdict.models["trained"], verdict.audit
     compared = verdict.against[yardstick]
     if audit and not audit.answered:
-        yield from ["to get answers about this text, have a teacher write questions on it: set teacher.documents."] * (
+        yield from ["to get answers about this text, name it in teacher.documents, for questions and answers."] * (
             not verdict.phases
         )
         return

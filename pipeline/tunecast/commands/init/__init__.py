@@ -27,8 +27,8 @@ BATCH = 16
 LONGEST, LONGEST_RAW = 32768, 2048
 
 
-def write_config(data: str, target: Path | None, model: str | None) -> tuple[Path, list[str], str]:
-    """Returns the config's path, what was guessed, and the command to run next."""
+def write_config(data: str, target: Path | None, model: str | None) -> tuple[Path, list[str]]:
+    """Returns the config's path, and what was guessed. Its first line is the command to run next."""
     model = os.path.abspath(model) if model and Path(model).is_dir() else model  # noqa: PTH100
     remote = "://" in data
     if data.lower().endswith((".yaml", ".yml")) and not remote:
@@ -54,7 +54,7 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
     target.parent.mkdir(parents=True, exist_ok=True)
     opening = _OPENING if "\nteacher:" not in text else _OPENING_WITH_TEACHER
     target.write_text(opening.format(command=shlex.quote(" ".join(str(target).split()))) + text, encoding="utf-8")
-    return target, notes, opening.split()[2]
+    return target, notes
 
 
 def _free(target: Path) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tunecast.commands.init import columns
 from tunecast.commands.init.survey import Survey
+from tunecast.data import pairs
 from tunecast.data.columns import BadRow, as_text, plain
 from tunecast.data.questions import UNANSWERED, Questions
 from tunecast.data.shapes import CHAT_COLUMNS, Columns, Conversation
@@ -30,6 +31,8 @@ def holds_documents(place: Path) -> bool:
 def prompt_of_inputs(survey: Survey) -> str | None:
     """For rows with no answers, the `data.prompt` that reads them, which is empty where none is needed."""
     first = survey.rows[0]
+    if pairs.form_of(list(first)):
+        return None
     if any(plain(name) in CHAT_COLUMNS for name in first):
         try:
             read = [Questions(Columns()).read(row) for row in survey.rows[:50]]

@@ -42,7 +42,7 @@ class PruneFacts(Facts):
     """Those that get a token each."""
 
 
-@step("prune", when=lambda config: config.prunes)
+@step("prune")
 def prune(run: Run, source: Source, tokenizer: Tokenizer, data: Data | None, phases: Sequence[Prepared]) -> Pruned:
     settings, trust = run.config.prune, run.config.trust_remote_code
     assert settings and data
