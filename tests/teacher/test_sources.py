@@ -90,7 +90,7 @@ def test_each_kind_of_document_gives_rows_that_are_tied_to_their_passage(tmp_pat
 def test_passages_are_short_and_lose_no_word(tmp_path):
     words = [f"w{number}" for number in range(3000)]
     (tmp_path / "long.md").write_text(
-        f"# A\n\n{' '.join(words[:2000])}\n\n## B\n" + "\n".join(words[2000:]) + "\n\n# C\n\nEnd."
+        f"# A\n\n{' '.join(words[:2000])}\n\n## B\n" + "\n".join(words[2000:]) + "\n\n# C\n\nCafé."
     )
     found, problems = passages.read(passages.find([tmp_path / "long.md"])[0])
     assert " ".join(each.text for each in found).split() == (tmp_path / "long.md").read_text().split()

@@ -11,7 +11,8 @@ from tunecast.errors import InputError
 from tunecast.sources.tables import MissingData
 from tunecast.store.content import Content
 
-SUFFIXES = (".txt", ".md", ".markdown", ".html", ".htm", ".pdf", ".docx")
+PLAIN = (".txt", ".md", ".markdown")
+SUFFIXES = (*PLAIN, ".html", ".htm", ".pdf", ".docx")
 LARGEST_FILE, MOST_FILES = 100_000_000, 20_000
 SHORTEST, LONGEST = 80, 1200
 """Of a passage, in characters."""
@@ -61,7 +62,13 @@ def read(documents: Sequence[Document]) -> tuple[list[Passage], list[str]]:
     converter, found, problems = markitdown.MarkItDown(), [], []
     for each in documents:
         try:
-            own = list(_split(each.name, converter.convert_local(each.file.path).markdown))
+            # MarkItDown guesses an encoding from a file's start, and so fails on a late accent.
+            is_plain = (path := each.file.path).suffix.lower() in PLAIN
+            text = path.read_text(encoding="utf-8-sig") if is_plain else converter.convert_local(path).markdown
+            own = list(_split(each.name, text))
+        except UnicodeDecodeError:
+            problems.append(f"{each.name} is not UTF-8 text. Save it as UTF-8.")
+            continue
         except (markitdown.MarkItDownException, ValueError) as error:
             problems.append(f"{each.name} cannot be read: {' '.join(str(error).split())[-200:]}")
             continue
@@ -76,7 +83,7 @@ def read(documents: Sequence[Document]) -> tuple[list[Passage], list[str]]:
 def _split(name: str, text: str) -> Iterator[Passage]:
     """At headings and between paragraphs. A section that is too short to ask about goes with the next."""
     heading, held = "", ""
-    for block in re.split(r"\n\s*\n|\f", text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")):
+    for block in re.split(r"\n\s*\n|\f", text):
         title = _HEADING.match(block := block.strip())
         lines = [block] if len(block) <= LONGEST else block.splitlines()
         for at, piece in enumerate(

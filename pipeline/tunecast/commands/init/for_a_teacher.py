@@ -22,7 +22,7 @@ _STAMP = re.compile(r"\b(date|time|timestamp|created|updated)\b")
 def holds_documents(place: Path) -> bool:
     """A single file of plain text is raw text, and a folder with tables in it is rows."""
     if not place.is_dir():
-        return place.is_file() and place.suffix.lower() in set(passages.SUFFIXES) - {".txt", ".md"}
+        return place.is_file() and place.suffix.lower() in set(passages.SUFFIXES) - set(passages.PLAIN)
     kinds = [file.suffix.lower() for file in place.rglob("*") if file.is_file() and not file.name.startswith(".")]
     tabular = sum(kind in (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx", ".gz") for kind in kinds)
     return sum(kind in passages.SUFFIXES for kind in kinds) > 2 * tabular
