@@ -16,8 +16,8 @@ from tunecast.llamacpp.tools import Tools
 
 SMALL = "banking77-small.yaml"
 BRIEF = ["verify.samples=64", "verify.original_minutes=0", "export.fit=false"]
-QUICK = ["prune.layers=4", "prune.choose=first", "train.epochs=1", "train.neftune_noise_alpha=", *BRIEF]
-TARGET, RECIPE_GETS, RECIPE_BATCH = 0.85, 5, 16
+QUICK = ["prune.layers=2", "prune.choose=first", "train.epochs=1", "train.neftune_noise_alpha=", *BRIEF]
+TARGET, RECIPE_STEPS, RECIPE_BATCH = 0.85, 286, 16
 
 
 def _run(folder, name, *more, command="run"):
@@ -74,7 +74,7 @@ def train_and_score(model, rows_file, steps, tests_file):
 
 
 def race(folder):
-    """The recipe gets the same short template and the whole vocabulary, and five times our wait for its steps alone."""
+    """The recipe gets the same short template and the whole vocabulary, and is stopped long before it reaches the target."""
     _, seconds = _run(folder, SMALL, *QUICK, "--until", "train")
     print(f"Tunecast, from the command to the end of training: {seconds:.0f} s")
     reply, more = _run(folder, SMALL, *QUICK)
@@ -94,9 +94,11 @@ def race(folder):
             json.dumps([{"input_ids": each.ids, "labels": each.labels} for each in shown])
         )
     model, rows = inputs.model("135M", folder), folder / "train.json"
-    step = measure(python(recipe.train, model, rows, RECIPE_BATCH, 9, "grouped by length"), folder).output
-    steps = round(RECIPE_GETS * seconds / json.loads(step.split("CLOCK")[1].splitlines()[0])[0])
-    print(measure(python(train_and_score, model, rows, steps, folder / "eval.json"), folder).output.split("RESULT ")[1])
+    print(
+        measure(python(train_and_score, model, rows, RECIPE_STEPS, folder / "eval.json"), folder).output.split(
+            "RESULT "
+        )[1]
+    )
 
 
 def on_json(folder):

@@ -108,6 +108,7 @@ def test_init_chooses_for_this_model_and_this_data_and_says_why(base, rows, rate
     path, warnings = init.write_config("rows.csv", None, base)
     config = load_config(path)
     assert (config.train.learning_rate, config.train.epochs, config.data.holdout) == (rate, epochs, holdout)
+    assert config.train.base == ("nf4" if "8B" in base else "16bit")
     assert all(re.search(rf"{key}: \S+  # \w", path.read_text()) for key in ("learning_rate", "epochs", "holdout"))
     assert any("too few to tell" in warning for warning in warnings) == (rows == 30)
 

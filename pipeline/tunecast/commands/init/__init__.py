@@ -19,7 +19,7 @@ from tunecast.sources.sizes import size_of
 from tunecast.store.artifacts import Store
 
 DEFAULT_MODEL, DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
-LEAST_STEPS = 100
+LEAST_STEPS, LEAST_FOR_LABELS = 100, 200
 MOST_EPOCHS = 5
 HELD_OUT_WANTED, FEWEST_TO_JUDGE = 100, 30
 SMALL_MODEL = 1e9
@@ -102,11 +102,10 @@ def _for_rows(survey: Survey, name: str, data: str, model: str | None) -> tuple[
         data=_quoted(data),
         mapping="".join(mapping),
         batch=BATCH,
-        epochs=_epochs(survey.count - held),
+        epochs=_epochs(survey.count - held, LEAST_FOR_LABELS if audited.summary.labels else LEAST_STEPS),
         holdout=f"{holdout:g}  # about {held:,} rows, to judge the result on",
         gate=_GATE.format(metric=[*audited.task.metrics[::-1], "loss"][0]) if can_be_gated else "",
-        base=_base(model),
-        rate=_rate(model),
+        **_by_size(model),
         length=min(LONGEST_RAW if is_raw else LONGEST, length),
     )
     return text, notes + audited.summary.lines
@@ -114,33 +113,33 @@ def _for_rows(survey: Survey, name: str, data: str, model: str | None) -> tuple[
 
 def _for_teacher(survey: Survey | None, prompt: str | None, name: str, data: str, model: str) -> tuple[str, list[str]]:
     section, notes = for_a_teacher.section(data, prompt)
-    epochs = _epochs(round(0.9 * survey.count)) if survey else 3
-    training = _TRAIN.format(base=_base(model), rate=_rate(model), batch=BATCH, epochs=epochs, length=LONGEST_RAW)
+    epochs = _epochs(round(0.9 * survey.count), LEAST_FOR_LABELS) if survey else 3
+    training = _TRAIN.format(batch=BATCH, epochs=epochs, length=LONGEST_RAW, **_by_size(model))
     return _MODEL.format(name=_quoted(name), model=_quoted(model), tokenizer="") + section + training + _CLOSING, notes
 
 
-def _base(model: str) -> str:
-    return "nf4              # QLoRA; 16bit for plain LoRA"
-
-
-def _epochs(rows: int) -> str:
+def _epochs(rows: int, least_steps: int) -> str:
     steps = math.ceil(max(1, rows) / BATCH)
-    epochs = min(MOST_EPOCHS, math.ceil(LEAST_STEPS / steps))
-    few = epochs * steps < LEAST_STEPS
-    why = "more would learn so few rows by heart" if few else f"about {LEAST_STEPS} are needed"
+    epochs = min(MOST_EPOCHS, math.ceil(least_steps / steps))
+    few = epochs * steps < least_steps
+    why = "more would learn so few rows by heart" if few else f"about {least_steps} are needed"
     return f"{epochs}  # gives {epochs * steps:,} steps; {why}"
 
 
-def _rate(model: str) -> str:
-    """Most hub ids say the size, which spares a request."""
+def _by_size(model: str) -> dict[str, str]:
+    """The base's form and the rate. Most hub ids say the size, which spares a request."""
     named = re.search(r"(?i)(?<![a-z\d.])(\d+(?:\.\d+)?)([mb])(?![a-z\d])", model) if not Path(model).is_dir() else None
     size = None if named else size_of(model)
     count = float(named[1]) * (1e6 if named[2] in "mM" else 1e9) if named else size and size.parameters
-    if not count:
-        return "2.0e-4  # the model's size is unknown, and this rate is safe for any"
-    if count < SMALL_MODEL:
-        return f"1.0e-3  # a model of {count / 1e6:.3g}M parameters learns too slowly at the usual rate"
-    return f"2.0e-4  # the usual rate for LoRA on a model of {count / 1e9:.2g}B parameters"
+    if count and count < SMALL_MODEL:
+        return {
+            "base": "16bit            # NF4 would save little memory here, and costs accuracy\n"
+            "  # method: full         # often better for so small a model, with learning_rate: 2.0e-4",
+            "rate": f"1.0e-3  # a model of {count / 1e6:.3g}M parameters learns too slowly at the usual rate",
+        }
+    why = "the model's size is unknown, and this rate is safe for any"
+    why = f"the usual rate for LoRA on a model of {count / 1e9:.2g}B parameters" if count else why
+    return {"base": "nf4              # QLoRA; 16bit for plain LoRA", "rate": f"2.0e-4  # {why}"}
 
 
 def _quoted(text: str) -> str:
