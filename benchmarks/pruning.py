@@ -74,7 +74,7 @@ def train_and_score(model, rows_file, steps, tests_file):
 
 
 def race(folder):
-    """The recipe gets the same short template and the whole vocabulary, and is stopped long before it reaches the target."""
+    """The recipe gets the same short template, and is stopped long before it reaches the target."""
     _, seconds = _run(folder, SMALL, *QUICK, "--until", "train")
     print(f"Tunecast, from the command to the end of training: {seconds:.0f} s")
     reply, more = _run(folder, SMALL, *QUICK)

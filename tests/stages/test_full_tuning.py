@@ -82,6 +82,12 @@ def test_a_phase_goes_on_from_the_tuned_weights(tmp_path, model, store, method):
     assert curve[0][1] == pytest.approx({"dpo": 0.693, "kto": 0.5}[method], abs=0.01) and curve[-1][1] < curve[0][1]
 
 
+def test_it_trains_under_autocast_as_on_any_gpu(tmp_path, model, store):
+    tunecast.run(config(tmp_path, model, train={"precision": "bf16", "max_steps": 8}), until="train")
+    curve = json.loads((weights(store).parents[1] / "training.json").read_text())["loss"]
+    assert curve[-1][1] < curve[0][1] / 2
+
+
 def test_a_model_too_large_to_tune_in_full_is_refused_before_training(tmp_path, model, executed, monkeypatch):
     monkeypatch.setattr(resources, "memory", lambda *given, real=resources.memory: (1e15, *real(*given)[1:]))
     with pytest.raises(tunecast.TunecastError, match="train.method=lora"):

@@ -1,6 +1,7 @@
 """TRL's trainer, with our batches and loss. It keeps the optimizer, schedule, callbacks, saving and resuming."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,8 +46,8 @@ class StepMixin(Upstream):
             parameter.data = values
         self.samples, self.schedule, self.sharded = samples, schedule, job.machine.fsdp
         self.passes, self.memory, self.inner = passes, memory, passes.model
-        # Ours is the model's own forward, so that DDP's wrapper and autocast see it.
-        self.inner.forward = self.forward
+        # Ours is the model's own forward, so that DDP's wrapper and autocast see it. accelerate would bind a method anew.
+        self.inner.forward = functools.partial(self.forward)
         if self.args.fp16:
             # accelerate scales the loss only on accelerators, and unscaled fp16 gradients underflow on a CPU too.
             scaler = torch.amp.GradScaler(self.args.device.type, FIRST_LOSS_SCALE, growth_interval=STEPS_TO_DOUBLE)
