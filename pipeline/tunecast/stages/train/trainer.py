@@ -46,7 +46,8 @@ class StepMixin(Upstream):
             parameter.data = values
         self.samples, self.schedule, self.sharded = samples, schedule, job.machine.fsdp
         self.passes, self.memory, self.inner = passes, memory, passes.model
-        # Ours is the model's own forward, so that DDP's wrapper and autocast see it. accelerate would bind a method anew.
+        # Ours is the model's own forward, so that DDP's wrapper and autocast see it.
+        # accelerate would bind a method to the model, and leaves a partial as it is.
         self.inner.forward = functools.partial(self.forward)
         if self.args.fp16:
             # accelerate scales the loss only on accelerators, and unscaled fp16 gradients underflow on a CPU too.
