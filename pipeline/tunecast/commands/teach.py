@@ -58,7 +58,7 @@ def estimate(config: Config, store: Store) -> dict[str, str]:
     first, later = stage.maker.plan(stage.assignment)
     new = [each for each in first if not teacher.stored(each)]
     tokens = sum(each.tokens for each in new) + later * sum(each.tokens for each in first) // max(1, len(first))
-    scoring = [f"one for each scored row of {name}" for name in ["data.eval"] * bool(config.data.eval)]
+    scoring = ["one for each scored row of data.eval"] if config.data.eval else []
     scoring += ["one for each answer that it judges" for each in config.metrics if each.name == "judge"]
     return {
         "teacher": f"{teacher.name}, {f'at {teacher.settings.url}' if teacher.settings.url else 'on this machine'}",

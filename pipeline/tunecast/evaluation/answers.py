@@ -105,3 +105,9 @@ def write_answers(path: Path, answers: Iterable[Answer]) -> None:
         logprobs = answer.logprobs.model_copy(update={"log_probabilities": rounded})
         lines.append(answer.model_copy(update={"logprobs": logprobs}).model_dump_json())
     path.write_bytes(gzip.compress("\n".join(lines).encode(), 6, mtime=0))
+
+
+def given(example: Example, text: str, thoughts: Thoughts) -> Answer:
+    """A whole answer that comes as text, with no log-probabilities."""
+    exact = thoughts.answer(text) == thoughts.answer(example.answer or "")
+    return Answer(key=key_of(example), stopped=True, done=True, text=text, exact=exact)

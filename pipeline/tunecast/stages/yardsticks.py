@@ -15,7 +15,7 @@ from tunecast.data.thoughts import Thoughts
 from tunecast.engine import Facts, Run, Stage, step
 from tunecast.errors import InputError
 from tunecast.evaluation import prompting
-from tunecast.evaluation.answers import ANSWERS, Answer, key_of, write_answers
+from tunecast.evaluation.answers import ANSWERS, given, write_answers
 from tunecast.evaluation.compare import LOSS
 from tunecast.evaluation.eval_set import EvalSet
 from tunecast.evaluation.prompting import Prompt
@@ -221,15 +221,6 @@ class AnswerWithoutModel(Stage[SimpleFacts]):
                     classifier.classify(prompts, answers, asked) if classifies else classifier.nearest(prompts, asked)
                 )
             texts = [prompting.as_written(chat, rows[at], each) for at, each in zip(chosen, examples, strict=True)]
-        found = (
-            Answer(
-                key=key_of(each),
-                stopped=True,
-                done=True,
-                text=text,
-                exact=thoughts.answer(text) == thoughts.answer(each.answer or ""),
-            )
-            for each, text in zip(examples, texts, strict=True)
-        )
+        found = (given(each, text, thoughts) for each, text in zip(examples, texts, strict=True))
         write_answers(out / ANSWERS, found)
         return SimpleFacts(classifies=classifies)

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 from tunecast.data.text_rows import Dataset
 from tunecast.data.twins import normalized
@@ -32,6 +33,8 @@ _WORD = re.compile(r"[\u3040-\u9fff]|\d+(?:[.,]\d+)*|[^\W\d_\u3040-\u9fff]{4,}")
 
 @dataclass(frozen=True)
 class Documents:
+    source: ClassVar[Literal["documents"]] = "documents"
+
     files: tuple[Document, ...]
     most: int | None
     own: Dataset

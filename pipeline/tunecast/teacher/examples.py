@@ -5,6 +5,7 @@ import json
 import math
 import random
 from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 from tunecast.data.text_rows import Dataset
 from tunecast.store.content import unkeyed
@@ -32,6 +33,8 @@ _WRITE = (
 
 @dataclass(frozen=True)
 class Examples:
+    source: ClassVar[Literal["examples"]] = "examples"
+
     own: Dataset
     most: int
     rows: tuple[tuple[str, str], ...] = unkeyed()

@@ -4,6 +4,7 @@ import collections
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 from tunecast.config.teacher import MOST_ROWS
 from tunecast.data.columns import BadRow
@@ -24,6 +25,8 @@ MOST_INPUTS = 1_000_000
 
 @dataclass(frozen=True)
 class Inputs:
+    source: ClassVar[Literal["inputs"]] = "inputs"
+
     files: tuple[DataFile, ...]
     prompt: str | None
     most: int | None

@@ -18,7 +18,6 @@ from tunecast.store.artifacts import Store
 from tunecast.store.content import unkeyed
 from tunecast.teacher.client import Teacher
 from tunecast.teacher.documents import Documents
-from tunecast.teacher.inputs import Inputs
 from tunecast.teacher.rows import Assignment
 
 ROWS, PASSAGES, ASSIGNMENT = "model-labelled.jsonl", "passages.jsonl", "assignment.json"
@@ -85,11 +84,7 @@ class Teach(Stage[TeachFacts]):
             write_lines(out / PASSAGES, ({"text": str(each)} for each in self.maker.read[0]))
         summary = Teaching(
             teacher=self.teacher.name,
-            source="inputs"
-            if isinstance(self.maker, Inputs)
-            else "documents"
-            if (out / PASSAGES).exists()
-            else "examples",
+            source=self.maker.source,
             rows=len(kept.rows),
             left_out=dict(kept.left_out),
         )

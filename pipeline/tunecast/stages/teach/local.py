@@ -12,12 +12,12 @@ from tunecast.llamacpp.server import Gguf
 from tunecast.llamacpp.tools import Tools
 from tunecast.sources import models, tables
 from tunecast.stages.convert import convert
-from tunecast.stages.merge import Merged, merged_folder
 from tunecast.stages.quantize import Wanted, quantize
 from tunecast.stages.rehearse import rehearse
 from tunecast.stages.source import find_source
 from tunecast.stages.tokenizer import export_tokenizer
-from tunecast.stages.values import File, Tuned
+from tunecast.stages.trial import merge_as_trained
+from tunecast.stages.values import File
 from tunecast.stages.whole import take_whole
 from tunecast.store.artifacts import Store
 from tunecast.store.content import Content
@@ -58,10 +58,6 @@ def _converted(config: Config) -> Content:
     run = Run(Config(name="teacher", model=config.teacher.model, export=export, **shared), Request())
     found = list[Content]()
 
-    @step("merge")
-    def merge(run: Run, whole: Tuned) -> Merged:
-        return Merged(merged_folder(run, whole, whole.model))
-
     @step()
     def hand_over(run: Run, file: File) -> None:
         run.need(file.made)
@@ -72,7 +68,7 @@ def _converted(config: Config) -> Content:
     def steps(run: Run) -> None:
         tokenizer = export_tokenizer(run, source := find_source(run))
         rehearsal = rehearse(run, source, tokenizer, None)
-        f16 = convert(run, merge(run, take_whole(run, source, tokenizer, None, rehearsal)), rehearsal)
+        f16 = convert(run, merge_as_trained(run, take_whole(run, source, tokenizer, None, rehearsal)), rehearsal)
         hand_over(run, quantize(run, Wanted("Q8_0"), f16, None))
 
     run.walk(steps)

@@ -8,7 +8,7 @@ from tunecast.data.text_rows import prompt_text
 from tunecast.data.thoughts import Thoughts
 from tunecast.engine import Facts, Run, Stage, step
 from tunecast.evaluation import prompting
-from tunecast.evaluation.answers import ANSWERS, Answer, key_of, write_answers
+from tunecast.evaluation.answers import ANSWERS, given, write_answers
 from tunecast.evaluation.compare import LOSS
 from tunecast.evaluation.eval_set import EvalSet
 from tunecast.stages.data import Data, write_lines
@@ -126,22 +126,13 @@ class AnswerAsTeacher(Stage[Facts]):
 
     def run(self, out: Path, log: Path) -> Facts:
         rows, thoughts = self.eval_set.examples(), Thoughts.of(self.eval_set.chat)
-        given = Assignment.model_validate_json(self.assignment.path.read_bytes())
-        told = files.read_json(self.passages.path) if self.passages else [given.instruction] * len(rows)
+        assignment = Assignment.model_validate_json(self.assignment.path.read_bytes())
+        told = files.read_json(self.passages.path) if self.passages else [assignment.instruction] * len(rows)
         questions = [
-            given.model_copy(update={"instruction": text}).question(row.messages)
+            assignment.model_copy(update={"instruction": text}).question(row.messages)
             for row, text in zip(rows, told, strict=True)
         ]
         replies = self.teacher.ask(questions, "the prompts of data.eval, to score the teacher")
-        found = (
-            Answer(
-                key=key_of(row),
-                stopped=True,
-                done=True,
-                text=each.text,
-                exact=each.text == thoughts.answer(row.answer or ""),
-            )
-            for row, each in zip(rows, replies, strict=True)
-        )
+        found = (given(row, each.text, thoughts) for row, each in zip(rows, replies, strict=True))
         write_answers(out / ANSWERS, found)
         return Facts()
