@@ -43,6 +43,7 @@ test-gpu:
 	PYTHONPATH=pipeline:flows $(BIN)/python3 -m pytest -m gpu tests/stages/test_training.py
 
 # BENCH names some of: train, train-long, train-granite, train-gpt2, train-hybrid, card, card-8b, dpo, grpo, fit,
-# fit-prose, export, export-8b, verify, rows, audit, small, race, small-json, defaults
+# fit-prose, export, export-8b, verify, rows, audit, small, race, small-json, defaults, teacher,
+# teacher-documents
 bench:
 	PYTHONPATH=pipeline:flows:tests $(BIN)/python3 -m benchmarks $(BENCH)

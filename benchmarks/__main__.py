@@ -3,7 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import audit, card, defaults, export, fitting, large, phases, pruning, small, training
+from benchmarks import audit, card, defaults, export, fitting, large, phases, pruning, small, teaching, training
 
 BENCHMARKS = {
     "train": training.short_rows,
@@ -26,6 +26,8 @@ BENCHMARKS = {
     "race": pruning.race,
     "small-json": pruning.on_json,
     "defaults": defaults.compare,
+    "teacher": teaching.labels,
+    "teacher-documents": teaching.documents,
 }
 
 for name in sys.argv[1:] or BENCHMARKS:

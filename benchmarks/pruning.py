@@ -20,15 +20,15 @@ QUICK = ["prune.layers=2", "prune.choose=first", "train.epochs=1", "train.neftun
 TARGET, RECIPE_STEPS, RECIPE_BATCH = 0.85, 286, 16
 
 
-def _run(folder, name, *more, command="run"):
+def run(folder, name, *more, command="run"):
     config, overrides = inputs.rows(name)
-    run = measure(
+    done = measure(
         [*TUNECAST, command, config, *overrides, f"output={folder / 'out'}", *more, "--no-prefect", "--json"], folder
     )
-    return json.loads(run.output), run.seconds
+    return json.loads(done.output), done.seconds
 
 
-def _accuracy(file, folder):
+def accuracy(file, folder):
     """On every test row, as a client of the prebuilt `llama-server` asks, with no grammar."""
     runtime, rows = Tools(LlamaCppSettings(runtime="prebuilt")).for_checks(), tasks.banking77("eval")
     with servers.serve(runtime, Path(file["path"]), folder / "server.log", 256, 8) as server:
@@ -45,14 +45,14 @@ def _accuracy(file, folder):
 
 
 def small(folder):
-    reply, seconds = _run(folder, SMALL)
+    reply, seconds = run(folder, SMALL)
     print(f"{seconds:.0f} s", {each["name"]: round(each["seconds"]) for each in reply["stages"]}, reply["pruning"])
     print(
         {name: each["exact_match"] for name, each in reply["models"].items()},
         *(each["text"] for each in reply["verdict"]),
         sep="\n",
     )
-    _accuracy(reply["files"][0], folder)
+    accuracy(reply["files"][0], folder)
 
 
 def train_and_score(model, rows_file, steps, tests_file):
@@ -75,13 +75,13 @@ def train_and_score(model, rows_file, steps, tests_file):
 
 def race(folder):
     """The recipe gets the same short template, and is stopped long before it reaches the target."""
-    _, seconds = _run(folder, SMALL, *QUICK, "--until", "train")
+    _, seconds = run(folder, SMALL, *QUICK, "--until", "train")
     print(f"Tunecast, from the command to the end of training: {seconds:.0f} s")
-    reply, more = _run(folder, SMALL, *QUICK)
+    reply, more = run(folder, SMALL, *QUICK)
     print(f"The export and the checks: {more:.0f} s")
-    if _accuracy(reply["files"][0], folder) < TARGET:
+    if accuracy(reply["files"][0], folder) < TARGET:
         print(f"That is short of {TARGET:.0%}.")
-    [whole] = _run(folder, "banking77.yaml", *BRIEF, "train.max_steps=20", "export.quants=[Q4_K_M]")[0]["files"]
+    [whole] = run(folder, "banking77.yaml", *BRIEF, "train.max_steps=20", "export.quants=[Q4_K_M]")[0]["files"]
     print(f"The whole model's Q4_K_M: {whole['bytes'] / 1e6:.0f} MB, {whole['rows_per_second']} rows/s", flush=True)
 
     config, overrides = inputs.rows(SMALL)

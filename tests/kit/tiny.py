@@ -93,9 +93,9 @@ def write_model(folder, family="llama", **changes):
     return folder
 
 
-def write_table(path, rows=ROWS):
+def write_table(path, rows=ROWS, columns=("text", "label")):
     with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("text", "label"), *rows])
+        csv.writer(file).writerows([columns, *rows])
     return path
 
 
