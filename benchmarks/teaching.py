@@ -18,9 +18,8 @@ STUDENTS = {
 
 
 def _teacher(folder, rows):
-    """It keeps the whole vocabulary, which a student that distills it needs."""
     table = tiny.write_table(folder / "labelled.csv", rows, ("text", "category"))
-    settings = [f"data.train={table}", "prune.vocabulary=false", "train.epochs=6", f"output={folder / 'teacher'}"]
+    settings = [f"data.train={table}", "train.epochs=6", f"output={folder / 'teacher'}"]
     reply, seconds = pruning.run(folder, pruning.SMALL, *settings, *EXPORT)
     print(f"The teacher, on {len(rows)} rows, in {seconds:.0f} s")
     pruning.accuracy(reply["files"][0], folder)

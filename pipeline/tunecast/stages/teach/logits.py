@@ -47,30 +47,36 @@ class RecordLogits(Stage[Facts]):
         import numpy
 
         assert self.teacher.gguf
-        gguf, samples, ours = self.teacher.gguf(), Packed(self.samples.path), Chat.load(self.tokenizer.path).definition
+        gguf, samples, chat = self.teacher.gguf(), Packed(self.samples.path), Chat.load(self.tokenizer.path)
+        ours, rows = chat.definition, [samples[at] for at in range(len(samples))]
         # By their text, since pruning gives the same tokens other numbers.
         theirs = {text: at for at, text in enumerate(headers.read(gguf.file.path).get(TOKENS))}
-        if foreign := sorted(ours.tokens[at] for at in samples.vocabulary() if ours.tokens[at] not in theirs):
+        needed = {token for row in rows for token in itertools.compress(*row)} | (samples.vocabulary() & set(chat.added))
+        if foreign := sorted(ours.tokens[at] for at in needed if ours.tokens[at] not in theirs):
             raise InputError(
-                f"To distill, the teacher must share the model's vocabulary, and it lacks {len(foreign):,} of the "
-                f"rows' tokens, such as {foreign[0]!r}. Choose a teacher of the same family, or take that phase out."
+                f"To distill, the teacher must share the model's vocabulary, and it lacks {len(foreign):,} tokens of "
+                f"the answers or the template, such as {foreign[0]!r}. Choose a teacher of the same family, or take "
+                "that phase out."
             )
         back = {at: ours.ids[text] for text, at in theirs.items() if text in ours.ids}
 
         def along(row: Tokens) -> tuple[numpy.ndarray, numpy.ndarray]:
-            ids, found, end = [theirs[ours.tokens[token]] for token in row.ids], [], 1
-            for is_trained, span in itertools.groupby(row.trained[1:]):
-                start, end = end, end + len(list(span))
+            ids, found = list[int](), []
+            for is_trained, span in itertools.groupby(zip(row.ids, [False, *row.trained[1:]], strict=True), lambda each: each[1]):
+                own = [token for token, _ in span]
+                is_shared = all(ours.tokens[token] in theirs for token in own)
+                # A pruned teacher lacks words of prompts that it never saw, and spells them in its own tokens.
+                read = [theirs[ours.tokens[token]] for token in own] if is_shared else server.tokenize(chat.decode(own))
                 if is_trained:
-                    told = logprobs(server, ids[:start], ids[start:end], TOP)
+                    told = logprobs(server, ids, read, TOP)
                     for listed in map(zip, told.top_ids, told.log_probabilities):
                         known = [(back[token], score) for token, score in listed if token in back]
                         found.append((known + [(0, FLOOR)] * TOP)[:TOP])
+                ids += read
             pairs = numpy.array(found, "float32").reshape(-1, TOP, 2)
             return pairs[..., 0].astype("int32"), pairs[..., 1]
 
-        with gguf.serve(log, samples.longest, len(samples)) as server:
-            rows = [samples[at] for at in range(len(samples))]
+        with gguf.serve(log, 2 * samples.longest, len(samples)) as server:
             ids, scores = zip(*in_parallel(server, along, rows, "reading the teacher"), strict=True)
         numpy.save(out / "ids.npy", numpy.concatenate(ids))
         numpy.save(out / "scores.npy", numpy.concatenate(scores))
