@@ -13,7 +13,7 @@ from tunecast.engine.stage import Stage
 
 PACKAGE = ROOT / "pipeline" / "tunecast"
 LAYERS = [
-    {"errors", "folders", "memory", "progress", "processes", "outcome", "config", "store", "sources"},
+    {"errors", "folders", "memory", "progress", "processes", "outcome", "activity", "config", "store", "sources"},
     {
         "tokenizer",
         "vision",
@@ -31,7 +31,7 @@ LAYERS = [
     {"stages"},
     {"pipeline"},
     {"commands"},
-    {"api", "__init__"},
+    {"api", "web", "__init__"},
 ]
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path

@@ -11,10 +11,11 @@ from tunecast.errors import CheckError, InputError, StageError, TunecastError
 if TYPE_CHECKING:
     from tunecast.api import chat, compare, eval, export, plan, preview, repair, run, runs, sweep, teach, verify
     from tunecast.results import Preview, Result
+    from tunecast.web import ui
 
 __all__ = [
     "CheckError", "InputError", "Preview", "Result", "StageError", "TunecastError",
-    "chat", "compare", "eval", "export", "plan", "preview", "repair", "run", "runs", "sweep", "teach", "verify",
+    "chat", "compare", "eval", "export", "plan", "preview", "repair", "run", "runs", "sweep", "teach", "ui", "verify",
 ]  # fmt: skip
 
 
@@ -22,7 +23,8 @@ def __getattr__(name: str) -> Any:
     """Imported on first use, so that `tunecast --help` and the worker processes start quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'tunecast' has no attribute {name!r}")
-    return getattr(importlib.import_module("tunecast.results" if name[0].isupper() else "tunecast.api"), name)
+    module = "results" if name[0].isupper() else "web" if name == "ui" else "api"
+    return getattr(importlib.import_module(f"tunecast.{module}"), name)
 
 
 def __dir__() -> list[str]:

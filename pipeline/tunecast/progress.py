@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO, TypeVar
 
 T = TypeVar("T")
+Curves = dict[str, list[tuple[int, float]]]
 SECONDS_BETWEEN_LINES = 15
 
 _bars: dict[str, Any] = {}
 _last_line: dict[str, float] = {}
 _forward: Callable[[str, tuple[Any, ...]], None] | None = None
+listeners: list[Any] = []
+"""Each is told too, through its own `say` and `update`."""
 
 
 class _Stderr:
@@ -45,7 +48,10 @@ def forward_to(send: Callable[[str, tuple[Any, ...]], None]) -> None:
 def say(text: str) -> None:
     if _forward:
         _forward("say", (text,))
-    elif _bars and not isinstance(next(iter(_bars.values())), tuple):
+        return
+    for listener in listeners:
+        listener.say(text)
+    if _bars and not isinstance(next(iter(_bars.values())), tuple):
         with (bar := next(iter(_bars.values()))).get_lock():
             bar.clear(nolock=True)
             show(text + "\n", sys.stderr)
@@ -54,12 +60,16 @@ def say(text: str) -> None:
         show(text + "\n", sys.stderr)
 
 
-def update(label: str, done: int, total: int | None, unit: str = "row", note: str = "") -> None:
+def update(
+    label: str, done: int, total: int | None, unit: str = "row", note: str = "", curves: Curves | None = None
+) -> None:
     if _forward:
-        _forward("update", (label, done, total, unit, note))
+        _forward("update", (label, done, total, unit, note, curves))
         return
     from tqdm import tqdm
 
+    for listener in listeners:
+        listener.update(label, done, total, note, curves)
     now, finished = time.monotonic(), total is not None and done >= total
     if label not in _bars:
         _last_line[label] = now
@@ -84,8 +94,10 @@ def update(label: str, done: int, total: int | None, unit: str = "row", note: st
     elif now - _last_line[label] >= SECONDS_BETWEEN_LINES:
         _last_line[label] = now
         began, first = _bars[label]
-        say(tqdm.format_meter(done, total, now - began, 100, f"  {label}", True, unit, unit == "B", None, None, note,
-                              initial=first))  # fmt: skip
+        line = tqdm.format_meter(
+            done, total, now - began, 100, f"  {label}", True, unit, unit == "B", postfix=note, initial=first
+        )
+        show(line + "\n", sys.stderr)
     if finished:
         _close(label)
 

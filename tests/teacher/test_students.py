@@ -99,7 +99,8 @@ def test_a_local_teacher_labels_the_inputs_and_is_distilled(job, tmp_path, model
 
 
 def test_a_teacher_with_another_vocabulary_is_refused_before_training(tmp_path, model, gguf, executed):
-    settings = {"teacher": {"model": gguf}, "phases": [{"method": "distill"}], "tokenizer": {"add_tokens": ["is late"]}}
+    settings = {"teacher": {"model": gguf}, "phases": [{"method": "distill"}]}
+    settings["prune"] = {"vocabulary": True, "label_tokens": True}
     with pytest.raises(tunecast.InputError, match="must share the model's vocabulary"):
         tunecast.run(tiny.write_config(tmp_path, model, **settings))
     assert "train" not in executed

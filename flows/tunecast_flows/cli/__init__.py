@@ -23,11 +23,12 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     reply: dict[str, Any] = {"ok": True, "error": None, "exit_status": 0, "stages": [], "checks": [], "files": []}
-    shown = ""
+    shown, finish = "", None
     try:
         options = arguments.parse(argv)
         from tunecast_flows.cli import commands
 
+        finish = commands.record(options, argv)
         # Whatever a library prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
             fields, shown = getattr(commands, options.command)(options)
@@ -49,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
         reply |= begun[-1].model_dump(mode="json") if begun else {}
         reply |= {"ok": False, "error": cause, "exit_status": 1}
+    if finish:
+        finish(reply)
     if "--json" in argv or shown:
         progress.show((json.dumps(reply) if "--json" in argv else shown) + "\n", sys.stdout)
     if not reply["ok"]:

@@ -1,15 +1,18 @@
 """One function for each command. Each returns the fields of its JSON reply, and its text for a person."""
 
+import contextlib
 import shlex
 import sys
 import textwrap
 from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from tunecast import progress
+from tunecast import activity, progress
 from tunecast.config.load import load_config
 from tunecast.errors import CheckError, InputError
-from tunecast.report import text, verdict
+from tunecast.report import listings, text, verdict
 from tunecast.results import Result
 
 Reply = tuple[dict[str, Any], str]
@@ -17,6 +20,22 @@ Reply = tuple[dict[str, Any], str]
 
 def _reply(result: Result) -> Reply:
     return result.model_dump(mode="json"), str(result)
+
+
+def record(options: Namespace, argv: Sequence[str]) -> Callable[[dict[str, Any]], None] | None:
+    """Lets the page show a command that does work. What this returns takes the command's reply."""
+    if options.command not in activity.COMMANDS:
+        return None
+    from tunecast.commands.run import begun
+
+    def finish(reply: dict[str, Any]) -> None:
+        progress.listeners.remove(recorder)
+        result = Result(**reply)
+        recorder.finish(result.model_copy(update={"verdict": verdict.statements(result)}))
+
+    recorder = activity.Recorder(options.config, argv, options.overrides, lambda: begun[-1].stages if begun else [])
+    progress.listeners.append(recorder)
+    return finish
 
 
 def run(options: Namespace) -> Reply:
@@ -63,9 +82,10 @@ def preview(options: Namespace) -> Reply:
 
 
 def init(options: Namespace) -> Reply:
-    from tunecast.commands.init import write_config
+    from tunecast.commands.init import Choices, write_config
 
-    path, guesses = write_config(options.data, options.output, options.model)
+    chosen = Choices(*(getattr(options, name) for name in Choices._fields))
+    path, guesses = write_config(options.data, options.output, options.model, chosen)
     command = path.read_text(encoding="utf-8").split()[2]
     return {"config": str(path), "warnings": guesses}, text.printable(
         "\n".join([f"Wrote {path}.", *guesses, f"Next: tunecast {command} {shlex.quote(str(path))}"])
@@ -91,29 +111,16 @@ def runs(options: Namespace) -> Reply:
     listed = runs(load_config(options.config, options.overrides) if options.config else None)
     if not listed:
         return {"runs": listed}, "No training is in the store."
-    rows = [["Training", "Date", "Name", "Tuning", "Loss", "Scores", "Rows", "Standing"]]
-    for each in listed:
-        loss = "" if each["loss"] is None else f"{each['loss']:.3f}"
-        rows.append([each["id"][:16], _when(each["created"]), (each["name"] or "")[:20], each["tuning"], loss])
-        rows[-1] += [_scores(each), each["rows"] or "", each["standing"] or ""]
-    head, *lines = text.table(rows).splitlines()
+    head, *lines = text.table(listings.run_rows(listed)).splitlines()
     shown = [head]
     for line, each in zip(lines, listed, strict=True):
-        differs = " ".join(
-            f"{name}={_shortened(value)}" for name, value in each["differs"].items() if value is not None
-        )
-        shown += [line, *textwrap.wrap(differs, 100, initial_indent="    ", subsequent_indent="    ")]
+        shown += [line, *textwrap.wrap(listings.differs(each), 100, initial_indent="    ", subsequent_indent="    ")]
     if any(each["standing"] for each in listed):
         shown += [
             "",
             "A training is level when it is within noise of the best. `tunecast compare A B` has the figures.",
         ]
     return {"runs": listed}, text.printable("\n".join(shown))
-
-
-def _shortened(value: object) -> str:
-    said = " ".join(str(value).split())
-    return said if len(said) <= 40 else f"…{said[-39:]}"
 
 
 def compare(options: Namespace) -> Reply:
@@ -130,14 +137,12 @@ def audit(options: Namespace) -> Reply:
     return result.model_dump(mode="json"), f"{result}\n{where}" if result.findings else str(result)
 
 
-def _when(created: str) -> str:
-    return created[:16].replace("T", " ")
+def correct(options: Namespace) -> Reply:
+    from tunecast.commands.correct import correct
 
-
-def _scores(figures: dict[str, Any]) -> str:
-    scores = figures["metrics"] or {"exact_match": figures["exact_match"]}
-    return ", ".join(
-        f"{verdict.name(name)} {verdict.value(name, each)}" for name, each in scores.items() if each is not None
+    path, said = correct(Path(options.config), options.decisions, options.output)
+    return {"config": str(path), "warnings": said}, text.printable(
+        "\n".join([*said, f"Next: tunecast run {shlex.quote(str(path))}"])
     )
 
 
@@ -211,26 +216,7 @@ def releases(options: Namespace) -> Reply:
     from tunecast.commands.releases import history
 
     listed = history(load_config(options.config, options.overrides))
-    rows = [["Release", "Published", "Training", "Tuning", "Files", "To", ""]]
-    for each in listed:
-        files = (
-            ", ".join(
-                " ".join(filter(None, [file["quant"], file["fidelity"], _scores(file)])) for file in each["files"]
-            )
-            or "removed by cache gc"
-        )
-        rows.append(
-            [
-                each["number"],
-                _when(each["created"]),
-                (each["adapter"] or "")[:16],
-                each["tuning"],
-                files,
-                each["output"],
-                "in the output folder" if each["current"] else "",
-            ]
-        )
-    return {"releases": listed}, text.table(rows)
+    return {"releases": listed}, text.table(listings.release_rows(listed))
 
 
 def restore(options: Namespace) -> Reply:
@@ -254,7 +240,7 @@ def cache(options: Namespace) -> Reply:
     rows = [
         [
             each.id,
-            _when(each.created),
+            listings.when(each.created),
             progress.size(each.bytes),
             "scratch" if each.scratch else "",
             each.problem or ", ".join(each.used_by),
@@ -296,4 +282,13 @@ def serve(options: Namespace) -> Reply:
     from tunecast_flows.serve import serve as start
 
     start(options.port)
+    return {}, ""
+
+
+def ui(options: Namespace) -> Reply:
+    from tunecast.web import ui
+
+    with contextlib.closing(ui(options.port)) as page, contextlib.suppress(KeyboardInterrupt):
+        progress.say("Ctrl-C closes the page. Runs go on without it.")
+        page.wait()
     return {}, ""

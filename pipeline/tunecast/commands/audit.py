@@ -7,6 +7,7 @@ from tunecast.commands.teach import with_made_rows
 from tunecast.config.load import ConfigSource, load_config
 from tunecast.config.schema import Config
 from tunecast.data import pictures
+from tunecast.data.text_rows import Dataset
 from tunecast.errors import InputError
 from tunecast.evaluation import audit as audits
 from tunecast.evaluation.audit import Audit
@@ -45,12 +46,17 @@ def audit(source: ConfigSource, overrides: Sequence[str], output: Path | None) -
 
 
 def audit_config(config: Config, most: int | None = None) -> Audit:
+    found, images = datasets_of(config, most)
+    images = images and bool(config.data.image or find_models(config, Store(), fetch=True).has_vision)
+    return audits.audit(found, images, most)
+
+
+def datasets_of(config: Config, most: int | None = None) -> tuple[list[Dataset], bool]:
+    """That of `data` and those of the phases that have their own, and whether the first names images."""
     store, settings = Store(), config.data
     train, held_out = (
         tables.resolve(*each, store, True) for each in ((settings.train, "train"), (settings.eval, "test"))
     )
     own = dataset_of(config, train, held_out)
-    images = bool(pictures.survey([*train, *held_out], own.shapes, most))
-    images = images and bool(settings.image or find_models(config, store, fetch=True).has_vision)
     phases = [phase_dataset(config, each, store, fetch=True) for each in config.phases if each.data]
-    return audits.audit([own, *phases], images, most)
+    return [own, *phases], bool(pictures.survey([*train, *held_out], own.shapes, most))

@@ -35,6 +35,12 @@ def _rows(result: Result) -> Path | None:
     return next((each.path / ROWS for each in result.stages if each.name == "teach" and each.path), None)
 
 
+def awaits_teacher(config: Config) -> bool:
+    if not config.makes_rows:
+        return False
+    return (result := execute(config, (), Request(until="teach"), Plan)).ok and not _rows(result)
+
+
 def with_made_rows(config: Config) -> Config:
     """The config with the teacher's stored rows in data.train, for a command that reads rows and asks nothing."""
     if not config.makes_rows:

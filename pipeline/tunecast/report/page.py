@@ -27,13 +27,17 @@ class Html(str):
 
 
 @functools.cache
-def _views() -> Any:
-    loader = jinja2.PackageLoader("tunecast.report", ".")
+def macros(template: str) -> Any:
+    loader = jinja2.PackageLoader("tunecast", ".")
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     pages.filters |= {"size": progress.size, "printable": text.printable}
-    pages.tests["disagree"] = text.disagree
+    pages.tests |= {"disagree": text.disagree, "starting": str.startswith}
     pages.globals |= {"plots": plots, "text": text, "verdict": verdict}
-    return pages.get_template("views.html.jinja").module
+    return pages.get_template(template).module
+
+
+def _views() -> Any:
+    return macros("report/views.html.jinja")
 
 
 def write(result: Outcome, folder: Path) -> Path:

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from tunecast.sources.models import WEIGHT_FILES
 
+SMALL_MODEL = 1e9
+"""In parameters."""
+
 
 @dataclass(frozen=True)
 class Size:

@@ -24,6 +24,7 @@ from tunecast.evaluation.task import TASK, Task, are_labels
 from tunecast.model.base import text_config
 from tunecast.model.families import family
 from tunecast.sources.models import TOKENIZER_FILES
+from tunecast.sources.sizes import SMALL_MODEL
 from tunecast.stages.audit import ROWS, Audited, stored_rows
 from tunecast.stages.data import write_lines
 from tunecast.stages.evaluate import evaluate_model, scored
@@ -38,7 +39,6 @@ from tunecast.vision.image_processor import ImageProcessor
 PROMPT, PREFIX = "prompt.txt", "prefix.json"
 FEWEST_ROWS = 5
 """On fewer, no difference is beyond noise, and a prompt would cost far more than the rows."""
-SMALL_MODEL = 1e9
 TOKENS_IF_SMALL, TOKENS_IF_LARGE, TOKENS_IF_UNSHARED = 4096, 2048, 768
 LONGEST_OWN_PROMPT = 1_000_000
 """In bytes."""

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from pathlib import Path
+from typing import NamedTuple
 
 from tunecast.commands.init import columns, for_a_teacher, model_needs, peers
 from tunecast.commands.init.survey import Survey
@@ -15,23 +16,45 @@ from tunecast.data.text_rows import Dataset
 from tunecast.errors import InputError
 from tunecast.evaluation.audit import ROWS_IN_BRIEF, audit
 from tunecast.sources import tables
-from tunecast.sources.sizes import size_of
+from tunecast.sources.sizes import SMALL_MODEL, size_of
 from tunecast.store.artifacts import Store
 
 DEFAULT_MODEL, DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 LEAST_STEPS, LEAST_FOR_LABELS = 100, 200
 MOST_EPOCHS = 5
 HELD_OUT_WANTED, FEWEST_TO_JUDGE = 100, 30
-SMALL_MODEL = 1e9
 BATCH = 16
 LONGEST, LONGEST_RAW = 32768, 2048
 
 
-def write_config(data: str, target: Path | None, model: str | None) -> tuple[Path, list[str]]:
+class Choices(NamedTuple):
+    """What the user says, in place of a guess."""
+
+    prompt: str | None = None
+    response: str | None = None
+    teacher: str | None = None
+    teacher_url: str | None = None
+    instruction: str | None = None
+    labels: str | None = None
+
+    @property
+    def of_teacher(self) -> dict[str, str]:
+        named = {"model": self.teacher, "url": self.teacher_url, "instruction": self.instruction, "labels": self.labels}
+        return {name: value for name, value in named.items() if value}
+
+
+GUESS = Choices()
+
+
+def write_config(data: str, target: Path | None, model: str | None, chosen: Choices = GUESS) -> tuple[Path, list[str]]:
     """Returns the config's path, and what was guessed. Its first line is the command to run next."""
     model = os.path.abspath(model) if model and Path(model).is_dir() else model  # noqa: PTH100
     remote = "://" in data
+    if chosen.response and not chosen.prompt:
+        raise InputError("Say what the model reads too, with --prompt.")
     if data.lower().endswith((".yaml", ".yml")) and not remote:
+        if any(chosen):
+            raise InputError(f"{data} is a config, and says its own columns.")
         target = _free(target or Path(f"{Path(data).stem}-tunecast.yaml"))
         text, notes = peers.convert(Path(data), target, model)
     else:
@@ -46,11 +69,13 @@ def write_config(data: str, target: Path | None, model: str | None) -> tuple[Pat
         name = re.sub(r"[^\w.-]+", "-", label).strip("-") or "model"
         target = _free(target or Path(f"{name}.yaml"))
         place, survey = data if remote else os.path.relpath(data, target.parent), Survey.of(found) if found else None
-        prompt = for_a_teacher.prompt_of_inputs(survey) if survey else None
+        prompt = (chosen.prompt or for_a_teacher.prompt_of_inputs(survey)) if survey and not chosen.response else None
         if survey and prompt is None:
-            text, notes = _for_rows(survey, name, place, model)
+            if chosen.of_teacher:
+                raise InputError("These rows have answers. To have a teacher answer them, give --prompt alone.")
+            text, notes = _for_rows(survey, name, place, model, chosen)
         else:
-            text, notes = _for_teacher(survey, prompt, name, place, model or DEFAULT_MODEL)
+            text, notes = _for_teacher(survey, prompt, name, place, model or DEFAULT_MODEL, chosen)
     target.parent.mkdir(parents=True, exist_ok=True)
     opening = _OPENING if "\nteacher:" not in text else _OPENING_WITH_TEACHER
     target.write_text(opening.format(command=shlex.quote(" ".join(str(target).split()))) + text, encoding="utf-8")
@@ -63,8 +88,12 @@ def _free(target: Path) -> Path:
     return target
 
 
-def _for_rows(survey: Survey, name: str, data: str, model: str | None) -> tuple[str, list[str]]:
-    guess = columns.guess(survey.rows)
+def _for_rows(survey: Survey, name: str, data: str, model: str | None, chosen: Choices) -> tuple[str, list[str]]:
+    guess = (
+        columns.chosen(survey.rows, chosen.prompt, chosen.response)
+        if chosen.prompt and chosen.response
+        else columns.guess(survey.rows)
+    )
     holdout = min(0.2, max(0.05, round(HELD_OUT_WANTED / survey.count, 2)))
     marks = PreferenceColumns(label=guess.mapping.get("label"))
     dataset = Dataset(survey.files, (), guess.columns, holdout, guess.method, marks)
@@ -111,8 +140,10 @@ def _for_rows(survey: Survey, name: str, data: str, model: str | None) -> tuple[
     return text, notes + audited.summary.lines
 
 
-def _for_teacher(survey: Survey | None, prompt: str | None, name: str, data: str, model: str) -> tuple[str, list[str]]:
-    section, notes = for_a_teacher.section(data, prompt)
+def _for_teacher(
+    survey: Survey | None, prompt: str | None, name: str, data: str, model: str, chosen: Choices
+) -> tuple[str, list[str]]:
+    section, notes = for_a_teacher.section(data, prompt, chosen.of_teacher)
     epochs = _epochs(round(0.9 * survey.count), LEAST_FOR_LABELS) if survey else 3
     training = _TRAIN.format(batch=BATCH, epochs=epochs, length=LONGEST_RAW, **_by_size(model))
     return _MODEL.format(name=_quoted(name), model=_quoted(model), tokenizer="") + section + training + _CLOSING, notes

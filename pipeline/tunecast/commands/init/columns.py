@@ -66,6 +66,11 @@ def guess(rows: list[dict[str, Any]]) -> Guess:
     )
 
 
+def chosen(rows: list[dict[str, Any]], prompt: str, response: str) -> Guess:
+    image = image_column(rows, list(rows[0]))
+    return Guess(mapping=({"image": _field(image)} if image else {}) | {"prompt": prompt, "response": response})
+
+
 def _pairs(rows: list[dict[str, Any]], names: list[str], form: pairs.Form) -> Guess:
     which = f"{form.judges[0]} says which of {form.first} and {form.second} is" if form.judges else f"{form.first} is"
     found = Guess("dpo", notes=[f"The rows are pairs, and {which} the better. So they are trained on in a dpo phase."])

@@ -49,11 +49,14 @@ def prompt_of_inputs(survey: Survey) -> str | None:
     return f"{{{' '.join(names[0].split())}}}" if plain(names[0]) != "text" or (is_table and is_short) else None
 
 
-def section(data: str, prompt: str | None) -> tuple[str, list[str]]:
+def section(data: str, prompt: str | None, settings: dict[str, str]) -> tuple[str, list[str]]:
     """The config from `teacher` to the end of `data`, and its notes. With no `prompt`, it is for documents."""
     named = json.dumps(data, ensure_ascii=False)
     mapping = f"  prompt: {json.dumps(prompt, ensure_ascii=False)}\n" if prompt else ""
     text = _SECTION.format(model=TEACHER, source=(_DOCUMENTS if prompt is None else _INPUTS) % named, mapping=mapping)
+    for name, value in settings.items():
+        text = re.sub(rf"(?m)^  (# )?{name}: .*\n", "", text)
+        text = text.replace("\ndata:\n", f"\n  {name}: {json.dumps(value, ensure_ascii=False)}\ndata:\n")
     said = (
         "These are documents, so a teacher will write questions and answers from them. To learn their wording "
         "instead, name the text files in data.train."
@@ -61,7 +64,8 @@ def section(data: str, prompt: str | None) -> tuple[str, list[str]]:
         else "The rows have no answers, so a teacher will write them. Say what you want in teacher.instruction, and "
         "list teacher.labels if there are any. To learn the wording instead, name the file in data.train and data.text."
     )
-    return text, [said, f"The teacher is {TEACHER}, on this machine. A larger one, here or on a server, does better."]
+    who = f"The teacher is {TEACHER}, on this machine. A larger one, here or on a server, does better."
+    return text, [said] * (not settings) + [who] * (settings.get("model", TEACHER) == TEACHER)
 
 
 _SECTION = """\

@@ -12,13 +12,12 @@ from tunecast.config.load import load_config, setting_names
 from tunecast.config.schema import Config
 from tunecast.errors import InputError
 from tunecast.model.base import text_config
-from tunecast.sources.sizes import size_of
+from tunecast.sources.sizes import SMALL_MODEL, size_of
 from tunecast.stages import resources
 from tunecast.stages.source import find_models
 from tunecast.stages.values import Sizes
 from tunecast.store.artifacts import Store
 
-SMALL_MODEL = 1e9
 MOST_VALUES = 100
 FIXED = (
     "data.train",

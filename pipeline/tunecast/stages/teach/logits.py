@@ -51,7 +51,9 @@ class RecordLogits(Stage[Facts]):
         ours, rows = chat.definition, [samples[at] for at in range(len(samples))]
         # By their text, since pruning gives the same tokens other numbers.
         theirs = {text: at for at, text in enumerate(headers.read(gguf.file.path).get(TOKENS))}
-        needed = {token for row in rows for token in itertools.compress(*row)} | (samples.vocabulary() & set(chat.added))
+        needed = {token for row in rows for token in itertools.compress(*row)} | (
+            samples.vocabulary() & set(chat.added)
+        )
         if foreign := sorted(ours.tokens[at] for at in needed if ours.tokens[at] not in theirs):
             raise InputError(
                 f"To distill, the teacher must share the model's vocabulary, and it lacks {len(foreign):,} tokens of "
@@ -62,7 +64,9 @@ class RecordLogits(Stage[Facts]):
 
         def along(row: Tokens) -> tuple[numpy.ndarray, numpy.ndarray]:
             ids, found = list[int](), []
-            for is_trained, span in itertools.groupby(zip(row.ids, [False, *row.trained[1:]], strict=True), lambda each: each[1]):
+            for is_trained, span in itertools.groupby(
+                zip(row.ids, [False, *row.trained[1:]], strict=True), lambda each: each[1]
+            ):
                 own = [token for token, _ in span]
                 is_shared = all(ours.tokens[token] in theirs for token in own)
                 # A pruned teacher lacks words of prompts that it never saw, and spells them in its own tokens.

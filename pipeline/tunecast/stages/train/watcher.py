@@ -1,5 +1,6 @@
 """The callback that shows progress, takes the held-out loss, saves by the clock, and stops cleanly on a signal."""
 
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from tunecast.engine.run import Pause
 from tunecast.errors import StageError
 from tunecast.stages.train import checkpoints
 
+POINTS_SHOWN = 200
+
 
 class Watcher(transformers.TrainerCallback):
     def __init__(
@@ -27,12 +30,15 @@ class Watcher(transformers.TrainerCallback):
         self.asked_to_stop = False
         self.stopped = False
         self._shown = ""
+        self._curves: progress.Curves = {}
         self._saved = time.monotonic()
 
     def stop(self, *_: Any) -> None:
         self.asked_to_stop = True
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        for logged in state.log_history:
+            self._keep(logged["step"], logged)
         if state.is_world_process_zero:
             progress.update("training", state.global_step, state.max_steps, "step")
         if not state.global_step:
@@ -76,11 +82,18 @@ class Watcher(transformers.TrainerCallback):
         control.should_training_stop |= self.stopped
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        self._keep(state.global_step, logs)
         if "loss" in logs and state.is_world_process_zero:
             name = "reward" if "reward" in logs else "loss"
-            progress.update(
-                "training", state.global_step, state.max_steps, "step", f"{name} {logs[name]:.3f}{self._shown}"
-            )
+            curves = {key: each[:: 1 + len(each) // POINTS_SHOWN] for key, each in self._curves.items()}
+            note = f"{name} {logs[name]:.3f}{self._shown}"
+            progress.update("training", state.global_step, state.max_steps, "step", note, curves)
+
+    def _keep(self, step: int, logs: dict[str, Any]) -> None:
+        named = {"reward": "reward"} if "reward" in logs else {"loss": "training", "eval_loss": "held out"}
+        for key, name in named.items():
+            if math.isfinite(logs.get(key, math.nan)):
+                self._curves.setdefault(name, []).append((step, logs[key]))
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.trainer.accelerator.wait_for_everyone()

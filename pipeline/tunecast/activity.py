@@ -1,0 +1,168 @@
+"""What a command is doing, kept in this machine's cache so that another process can show it, or stop it.
+
+It is no part of the store. Losing it loses nothing, and a failure to write it never decides a run.
+"""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+from pydantic import BaseModel, Field, ValidationError
+
+from tunecast import folders, progress
+from tunecast.outcome import Outcome, StageResult, Statement
+from tunecast.store import files
+from tunecast.store.hashing import digest
+
+COMMANDS = ("run", "export", "sweep", "teach")
+LINES_KEPT, DAYS_KEPT = 12, 30
+State = Literal["running", "stopping", "stopped", "done", "failed", "killed"]
+
+
+class Bar(BaseModel):
+    label: str
+    done: int
+    total: int | None
+    note: str = ""
+    seconds_left: float | None = None
+
+
+class Activity(BaseModel):
+    config: Path
+    arguments: list[str]
+    """What follows `tunecast`."""
+    overrides: list[str] = []
+    folder: Path = Field(default_factory=Path.cwd)
+    pid: int
+    began: float
+    """When the process did, which tells it from a later one with its number."""
+    lines: list[str] = []
+    bar: Bar | None = None
+    curves: progress.Curves = {}
+    stages: list[StageResult] = []
+    ok: bool | None = None
+    error: str | None = None
+    verdict: list[Statement] = []
+    warnings: list[str] = []
+
+    @classmethod
+    def of(cls, config: str | Path, arguments: Sequence[str], pid: int, **more: Any) -> "Activity":
+        began = psutil.Process(pid).create_time()
+        return cls(config=Path(config).resolve(), arguments=list(arguments), pid=pid, began=began, **more)
+
+    @property
+    def path(self) -> Path:
+        return _folder() / f"{digest(str(self.config))}-{self.pid}-{self.began:.0f}.json"
+
+    @property
+    def state(self) -> State:
+        if self.ok is not None:
+            return "done" if self.ok else "stopped" if (self.error or "").startswith("Stopped") else "failed"
+        if not self._process():
+            return "stopped" if self.path.with_suffix(".stop").exists() else "killed"
+        return "stopping" if self.path.with_suffix(".stop").exists() else "running"
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("running", "stopping")
+
+    def _process(self) -> psutil.Process | None:
+        with contextlib.suppress(psutil.Error):
+            found = psutil.Process(self.pid)
+            # A process's start is known from the time of boot, which moves when the clock is set.
+            if abs(found.create_time() - self.began) < 10 and found.status() != psutil.STATUS_ZOMBIE:
+                return found
+        return None
+
+    def save(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            files.write_json(self.path, self.model_dump(mode="json"))
+
+    def stop(self) -> None:
+        """Only once, since a second signal would cut the checkpoint short."""
+        if self.state == "running" and (process := self._process()):
+            self.path.with_suffix(".stop").touch()
+            process.terminate()
+
+
+def _folder() -> Path:
+    return folders.cache_home() / "activity"
+
+
+def every(config: Path | None = None) -> list[Activity]:
+    """The newest first."""
+    found = []
+    for path in _folder().glob(f"{digest(str(config.resolve())) if config else ''}*.json"):
+        with contextlib.suppress(OSError, ValidationError):
+            found.append(Activity.model_validate_json(path.read_bytes()))
+    return sorted(found, key=lambda each: -each.began)
+
+
+def latest(config: Path) -> Activity | None:
+    """One that is at work, or else the last."""
+    return max(every(config), key=lambda each: each.is_live, default=None)
+
+
+def start(config: Path, arguments: Sequence[str], folder: Path) -> None:
+    """Starts the command in a session of its own, so that it outlives this process and its terminal."""
+    quiet: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    command = [sys.executable, "-P", "-m", "tunecast_flows", *arguments]
+    process = subprocess.Popen(command, cwd=folder, start_new_session=True, **quiet)
+    Activity.of(config, arguments, process.pid, folder=folder).save()
+    threading.Thread(target=process.wait, daemon=True).start()
+
+
+class Recorder:
+    """Listens to this process's progress."""
+
+    def __init__(
+        self, config: str, arguments: Sequence[str], overrides: Sequence[str], stages: Callable[[], list[StageResult]]
+    ) -> None:
+        self._activity = Activity.of(config, _public(arguments), os.getpid(), overrides=_public(overrides))
+        self._stages, self._saved = stages, 0.0
+        self._bar_began = time.monotonic(), 0
+        for path in _folder().glob("*"):
+            with contextlib.suppress(OSError):
+                if time.time() - path.stat().st_mtime > DAYS_KEPT * 86400:
+                    path.unlink()
+        self._save()
+
+    def say(self, text: str) -> None:
+        self._activity.lines = [*self._activity.lines, text][-LINES_KEPT:]
+        if not text.startswith(" "):
+            self._activity.bar = None
+        self._save()
+
+    def update(self, label: str, done: int, total: int | None, note: str, curves: progress.Curves | None) -> None:
+        now, bar = time.monotonic(), self._activity.bar
+        if not bar or bar.label != label or done < bar.done:
+            self._bar_began = now, done
+        began, first = self._bar_began
+        left = (now - began) * (total - done) / (done - first) if total and done > first else None
+        self._activity.bar = Bar(label=label, done=done, total=total, note=note, seconds_left=left)
+        self._activity.curves = curves or self._activity.curves
+        if now - self._saved >= 1:
+            self._save()
+
+    def finish(self, outcome: Outcome) -> None:
+        told = {name: getattr(outcome, name) for name in ("ok", "error", "stages", "verdict", "warnings")}
+        self._activity.model_copy(update=told | {"bar": None}).save()
+
+    def _save(self) -> None:
+        self._activity.stages, self._saved = self._stages(), time.monotonic()
+        self._activity.save()
+
+
+def _public(words: Sequence[str]) -> list[str]:
+    """An address may hold a token."""
+    from tunecast.sources.download import public
+
+    return [re.sub(r"\w+://[^\s,\]\"']+", lambda found: public(found[0]), word) for word in words]

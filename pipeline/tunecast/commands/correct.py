@@ -1,0 +1,111 @@
+"""`tunecast correct`: writes the rows as the user's decisions leave them, and a config that trains on those."""
+
+import collections
+import itertools
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tunecast.commands.audit import datasets_of
+from tunecast.commands.teach import with_made_rows
+from tunecast.config.load import load_config, read_yaml
+from tunecast.config.schema import Config
+from tunecast.config.sections import Source
+from tunecast.data import decisions
+from tunecast.data.decisions import Decision, Decisions
+from tunecast.errors import InputError
+from tunecast.sources import tables
+from tunecast.store.artifacts import Store
+
+NO_RETRIEVAL = (
+    "Corrected rows are not tied to the documents, so their verdict has no yardstick of retrieval. A run of the first "
+    "config has that."
+)
+
+
+def correct(source: Path, table: str, target: Path | None) -> tuple[Path, list[str]]:
+    """Returns the new config, and what was done. It has the same name and output, so its runs are later releases."""
+    settings, config = read_yaml(source), load_config(source)
+    target = target or _next_name(source)
+    if target.exists() or target.absolute().parent != source.absolute().parent:
+        raise InputError(f"-o names {target}. Name a new file beside {source}, whose paths it keeps.")
+    named = tables.resolve([Source(path=os.path.abspath(table))], "train", Store(), fetch=False)  # noqa: PTH100
+    decided = {key: each for file in named for key, each in decisions.read(file).items()}
+    if all(each.decision == "accept" for each in decided.values()):
+        raise InputError(f"{table} corrects and drops no row, so there is nothing to write.")
+    met: list[Decision] = []
+    changed = list(_changed_rows(config, settings, decided, met))
+    _require_one_row_each(decided, met)
+    counts = collections.Counter(each.decision for each in met)
+    said = [f"Corrected {counts['correct']:,} row(s), dropped {counts['drop']:,}, and accepted {counts['accept']:,}."]
+    files = {
+        target.with_name(f"{target.stem}{ending}.jsonl"): (holder, key, rows) for ending, holder, key, rows in changed
+    }
+    if taken := [file for file in files if file.exists()]:
+        raise InputError(f"{taken[0]} is there already. Name another config with -o.")
+    for file, (holder, key, rows) in files.items():
+        file.write_text(rows, encoding="utf-8", errors="backslashreplace")
+        holder[key] = file.name
+    if config.teacher and config.makes_rows and "" in (ending for ending, *_ in changed):
+        said += [NO_RETRIEVAL] * bool(config.teacher.documents)
+        for key in ("inputs", "documents", "rows"):
+            settings["teacher"].pop(key, None)
+        if not config.data.response:
+            settings["data"].pop("prompt", None)
+    opening = f"# tunecast run {shlex.quote(' '.join(str(target).split()))}\n" + "".join(f"# {each}\n" for each in said)
+    text = yaml.dump(settings | {"name": config.name}, Dumper=_AsTyped, sort_keys=False, allow_unicode=True)
+    target.write_text(opening + text, encoding="utf-8")
+    return target, [*said, f"Wrote {', '.join(map(str, [*files, target]))}. No file of yours was changed."]
+
+
+def _changed_rows(
+    config: Config, settings: dict[str, Any], decided: Decisions, met: list[Decision]
+) -> Iterator[tuple[str, dict[str, Any], str, str]]:
+    """For each setting whose rows change: the end of its new file's name, its section and key, and JSON Lines."""
+    found, images = datasets_of(with_made_rows(config))
+    if images:
+        raise InputError("Rows with images are corrected in their own file, since their paths start from there.")
+    settings["data"] = settings.get("data") or {}
+    places: list[tuple[str, Any, str]] = [("", settings["data"], "train")]
+    places += [
+        (f"-phase{at}", each, "data") for at, each in enumerate(settings.get("phases") or (), 1) if each.get("data")
+    ]
+    labels = {each.file for each in decided.values()}
+    for (ending, holder, train), dataset in zip(places, found, strict=True):
+        for key, sources, more in ((train, dataset.train, ""), ("eval", dataset.eval, "-eval")):
+            if labels & {each.label for each in sources}:
+                before = len(met)
+                rows = [row for each in sources for row in decisions.applied(dataset, each, decided, met)]
+                if any(each.decision != "accept" for each in met[before:]):
+                    lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+                    yield ending + more, holder, key, "".join(lines)
+
+
+def _require_one_row_each(decided: Decisions, met: list[Decision]) -> None:
+    counts = collections.Counter(met)
+    for each in (each for each in decided.values() if each.decision != "accept"):
+        if not counts[each]:
+            raise InputError(f"The job has no such row as {each.place}. If the file has changed, audit it again.")
+        if counts[each] > 1:
+            raise InputError(f"{each.place} names {counts[each]} rows. Give the row's prompt, or a line to each row.")
+
+
+def _next_name(source: Path) -> Path:
+    stem = re.sub(r"-v\d+$", "", source.stem)
+    names = (source.with_name(f"{stem}-v{number}.yaml") for number in itertools.count(2))
+    return next(each for each in names if not each.exists() and not each.with_suffix(".jsonl").exists())
+
+
+class _AsTyped(yaml.SafeDumper):
+    """A config's values are read as text, so a number needs no quotes to stay as it was."""
+
+    yaml_implicit_resolvers = {
+        first: [each for each in resolvers if each[0].endswith(":null")]
+        for first, resolvers in yaml.SafeDumper.yaml_implicit_resolvers.items()
+    }

@@ -1,0 +1,32 @@
+"""A few open models that need no sign-in, of which those that this machine can train are offered."""
+
+from tunecast import progress
+from tunecast.commands.plan import UNROUNDED_SHARE
+from tunecast.config.schema import Config
+from tunecast.sources.sizes import SMALL_MODEL
+from tunecast.stages import resources
+from tunecast.stages.values import Sizes
+
+MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (135e6, "the quickest; for labels"),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": (362e6, "for labels and short JSON"),
+    "Qwen/Qwen3-0.6B": (596e6, "many languages, and tools"),
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": (1.71e9, "for short prose in English"),
+    "Qwen/Qwen3-4B-Instruct-2507": (4.02e9, "for prose"),
+    "Qwen/Qwen3-8B": (8.19e9, "the ablest, and the slowest"),
+}
+MOST_ON_A_CPU = 2e9
+ROOM = 1.5
+"""Memory over the weights', for a batch."""
+
+
+def fitting_models() -> dict[str, str]:
+    """Each with a few words on it."""
+    found = {}
+    for name, (parameters, use) in MODELS.items():
+        config = Config.model_validate({"train": {"base": "16bit" if parameters < SMALL_MODEL else "nf4"}})
+        sizes = Sizes(parameters=int(parameters), unrounded=int(parameters * UNROUNDED_SHARE), largest=0)
+        need, have, *_ = resources.memory(config, sizes, "", gpus := resources.gpus_for(config))
+        if ROOM * need <= have and (gpus or resources.uses_mps(config) or parameters <= MOST_ON_A_CPU):
+            found[name] = f"{use}; {progress.size(2 * parameters)} to download"
+    return found

@@ -1,0 +1,23 @@
+"""`tunecast ui`: one page from a file to a chat. It calls what the commands call, and shows what they return."""
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING
+
+from tunecast.errors import InputError
+
+if TYPE_CHECKING:
+    from tunecast.web.server import Page
+
+
+def ui(port: int | None = None) -> "Page":
+    """Serve the page for the working folder, on this machine alone, and print its address.
+
+    A notebook shows what this returns. It has the `url`, `wait()` and `close()`.
+    """
+    if not importlib.util.find_spec("gradio"):
+        raise InputError("The page needs Gradio. Get it with: pip install 'tunecast[ui]', or in a clone '.[ui]'.")
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    from tunecast.web.server import Page
+
+    return Page(port)

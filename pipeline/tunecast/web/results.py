@@ -1,0 +1,112 @@
+"""The Results screen: the stored report, its wrong answers, the job's trainings and its releases."""
+
+import collections
+import functools
+from collections.abc import Iterator
+
+import gradio as gr
+
+from tunecast import api
+from tunecast.commands.compare import compare
+from tunecast.commands.releases import history
+from tunecast.commands.restore import restore
+from tunecast.config.load import load_config
+from tunecast.errors import InputError
+from tunecast.outcome import Answers, Outcome
+from tunecast.report import listings, page, text
+from tunecast.store import output
+from tunecast.store.published import published
+from tunecast.web.screen import Changes, Screen, command, view, views
+
+AT_A_TIME = 20
+ANY = ""
+
+
+def _wrong(result: Outcome) -> list[Answers]:
+    """By the smallest file. Where answers are not right or wrong, all of them, the worst first."""
+    who = text.shipped(result)[0]
+    return [row for row in text.worst_first(result) if not row.right.get(who, row.right.get("trained", False))]
+
+
+class Results(Screen):
+    name = "Results"
+
+    def lay_out(self) -> None:
+        with gr.Tab("Verdict", render_children=True):
+            self.report = view()
+        with gr.Tab("Wrong answers", render_children=True):
+            self.label = gr.Dropdown(label="Expected label", interactive=True)
+            self.wrong, self.at = view(), gr.State(0)
+            with gr.Row():
+                self.earlier, self.later = gr.Button("Previous"), gr.Button("Next")
+        with gr.Tab("Compare", render_children=True):
+            with gr.Row(equal_height=True):
+                self.pair = [gr.Dropdown(label=label, interactive=True) for label in ("This training", "against")]
+                hold = gr.Button("Compare them")
+            self.compared, self.trainings = view(), view()
+        with gr.Tab("Releases", render_children=True):
+            self.releases = view()
+            with gr.Row(equal_height=True):
+                self.release, back = gr.Dropdown(label="Release", interactive=True), gr.Button("Restore it")
+            self.restored = view()
+        self.on(self.label.input, self.turn, [self.label])
+        for button, by in ((self.earlier, -1), (self.later, 1)):
+            self.on(button.click, functools.partial(self.turn, by=by), [self.label, self.at])
+        self.on(hold.click, self.compare, self.pair, self.compared)
+        self.on(back.click, self.restore, [self.release], self.restored)
+
+    def show(self, job: str) -> Iterator[Changes]:
+        config = load_config(job)
+        releases = history(config)
+        numbers = [each["number"] for each in reversed(releases) if each["kept"] and not each["current"]]
+        changes = {
+            self.releases: views.releases(listings.release_rows(releases), command("releases", job)),
+            self.release: gr.update(choices=numbers, value=next(iter(numbers), None)),
+            self.restored: "",
+            self.compared: "",
+        }
+        if output.ledger(config.output).get("release"):
+            result = published(config)
+            counts = collections.Counter(row.expected for row in _wrong(result) if text.shipped(result)[1].by_label)
+            labels = [(f"{label} ({count})", label) for label, count in counts.most_common()]
+            changes |= self.turn(job, ANY) | {self.report: page.fragment(result)}
+            changes[self.label] = gr.update(choices=[("Any", ANY), *labels], value=ANY, visible=bool(labels))
+        else:
+            nothing = views.next_step(
+                "Nothing is published yet. Start the job on the Run screen, or see there how it ended."
+            )
+            changes |= {self.report: nothing, self.wrong: nothing}
+            changes |= {each: gr.update(visible=False) for each in (self.label, self.earlier, self.later)}
+        yield changes | {self.trainings: views.waiting("Reading the trainings…")}
+        listed = api.runs(job)[::-1]
+        named = [(f"{listings.when(each['created'])}  {each['id'][:16]}", each["id"]) for each in listed]
+        chosen = zip(self.pair, [*(each["id"] for each in listed), None, None], strict=False)
+        yield {box: gr.update(choices=named, value=value) for box, value in chosen} | {
+            self.trainings: views.trainings(
+                listings.run_rows(listed), list(map(listings.differs, listed)), command("runs", job)
+            )
+        }
+
+    def turn(self, job: str, label: str, at: int = 0, by: int = 0) -> Changes:
+        result = published(load_config(job))
+        rows = [row for row in _wrong(result) if label in (ANY, row.expected)]
+        first = AT_A_TIME * (at := max(0, at + by))
+        return {
+            self.wrong: views.wrong(rows[first : first + AT_A_TIME], first, len(rows), result),
+            self.at: at,
+            self.earlier: gr.update(interactive=at > 0, visible=len(rows) > AT_A_TIME),
+            self.later: gr.update(interactive=first + AT_A_TIME < len(rows), visible=len(rows) > AT_A_TIME),
+        }
+
+    def compare(self, _: str, one: str | None, other: str | None) -> Changes:
+        if not (one and other) or one == other:
+            raise InputError("Choose two trainings. A run with other settings or rows makes a second.")
+        return {self.compared: views.compared(compare(other, one), command("compare", other[:16], one[:16]))}
+
+    def restore(self, job: str, number: int | None) -> Iterator[Changes]:
+        if not number:
+            raise InputError("There is no other release to restore.")
+        restore(config := load_config(job), number)
+        yield from self.show(job)
+        said = f"Release {number} is back in {config.output}"
+        yield {self.restored: views.done(said, command("restore", job, "--release", number))}

@@ -1,0 +1,183 @@
+"""The Rows screen: the audit, and a decision on each row. Decisions go to a file as they are made."""
+
+import collections
+import functools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from tunecast import activity, api
+from tunecast.commands.audit import audit_config
+from tunecast.commands.correct import correct
+from tunecast.commands.teach import awaits_teacher
+from tunecast.config.load import load_config
+from tunecast.config.sections import Source
+from tunecast.data import decisions
+from tunecast.data.decisions import Decision, key
+from tunecast.data.text_rows import TextRow
+from tunecast.errors import InputError
+from tunecast.evaluation.task import WHOLE
+from tunecast.outcome import AuditFinding
+from tunecast.sources import tables
+from tunecast.stages.teach import ROWS
+from tunecast.store.artifacts import Store
+from tunecast.web import jobs
+from tunecast.web.screen import Changes, Frame, Screen, command, view, views
+
+AT_A_TIME = 10
+KINDS = {
+    "suspect_label": "Suspect labels",
+    "rare_label": "Rare or misspelled labels",
+    "conflict": "Conflicts",
+    "leak": "Leaks",
+    "duplicate": "Duplicates",
+    "made": "Model-labelled rows",
+    "all": "All rows",
+}
+
+
+class Audited:
+    def __init__(self, job: str) -> None:
+        audit = audit_config(jobs.with_rows(job))
+        self.summary, self.labels = audit.summary, sorted(audit.task.labels.get(WHOLE, ()))
+        self.findings = collections.defaultdict[tuple[str, int, str], list[AuditFinding]](list)
+        rows, kinds = (
+            {(each.file, each.line, each.prompt): each for each in audit.rows},
+            dict[str, dict[TextRow, None]](),
+        )
+        for each in audit.findings:
+            self.findings[key(row := rows[each.file, each.line, each.prompt])].append(each)
+            kinds.setdefault(each.kind, {})[row] = None
+        found = {kind: list(own) for kind, own in kinds.items()}
+        found |= {"made": [row for row in audit.rows if row.file == ROWS], "all": audit.rows}
+        self.rows = {kind: found[kind] for kind in KINDS if found.get(kind)}
+
+
+@functools.lru_cache(2)
+def _audited(job: str, version: tuple[str, ...]) -> Audited:
+    return Audited(job)
+
+
+def _file(job: str) -> Path:
+    return Path(job).with_name(f"{Path(job).stem}-decisions.jsonl")
+
+
+def _decided(job: str) -> decisions.Decisions:
+    named = [Source(path=str(_file(job).absolute()))] * _file(job).exists()
+    return next((decisions.read(each) for each in tables.resolve(named, "train", Store(), fetch=False)), {})
+
+
+class Rows(Screen):
+    name = "Rows"
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame)
+        self.teach = gr.Button("Ask the teacher", variant="primary", visible=False)
+        self.on(self.teach.click, self.ask)
+
+    def lay_out(self) -> None:
+        self.summary, self.shown, self.at = view(), gr.State([]), gr.State(0)
+        with gr.Row():
+            self.kind = gr.Dropdown(label="Show", interactive=True, filterable=False)
+            self.words = gr.Textbox(label="With these words, or this label", submit_btn="Find", max_lines=1)
+        self.lines, self.texts, self.choices, self.labels, self.answers = ([] for _ in range(5))
+        for _ in range(AT_A_TIME):
+            with gr.Row(elem_classes="decision") as line:
+                with gr.Column(scale=3):
+                    self.texts.append(view())
+                with gr.Column(scale=2):
+                    choices = [(each.capitalize(), each) for each in decisions.DECISIONS]
+                    self.choices.append(gr.Radio(choices, label="Decision", container=False))
+                    self.labels.append(gr.Dropdown(label="Correct label", container=False, interactive=True))
+                    self.answers.append(gr.Textbox(label="Correct answer", container=False, max_lines=8))
+            self.lines.append(line)
+        with gr.Row(equal_height=True):
+            self.earlier, self.count, self.later = gr.Button("Previous"), view(), gr.Button("Next")
+        self.tally, write = view(), gr.Button("Write the corrected rows", variant="primary")
+
+        asked = [self.kind, self.words]
+        self.on([self.kind.input, self.words.submit], self.turn, asked)
+        for button, by in ((self.earlier, -1), (self.later, 1)):
+            self.on(button.click, functools.partial(self.turn, by=by), [*asked, self.at])
+        for at, (choice, label, answer) in enumerate(zip(self.choices, self.labels, self.answers, strict=True)):
+            given, every_one = [self.shown, label, answer], {"trigger_mode": "multiple", "concurrency_id": "decide"}
+            self.on(choice.input, functools.partial(self.decide, at), [*given, choice], self.tally, **every_one)
+            self.on([label.input, answer.blur], functools.partial(self.decide, at), given, self.tally, **every_one)
+        self.on(write.click, self.write, notice=self.tally, concurrency_id="decide")
+
+    def show(self, job: str) -> Iterator[Changes]:
+        config, hidden = load_config(job), {self.teach: gr.update(visible=False), self.body: gr.update(visible=False)}
+        if not config.has_rows:
+            yield hidden | self.empty("This job exports a model as it is, and has no rows. Go on to Run.")
+        elif awaits_teacher(config):
+            told = views.to_be_taught(api.plan(job), command("teach", job))
+            yield hidden | {self.notice: told, self.teach: gr.update(visible=True)}
+        else:
+            yield hidden | {self.notice: views.waiting("Auditing the rows. With many, this takes a minute…")}
+            found = _audited(job, jobs.version(job))
+            if not found.rows:
+                raise InputError("No row can be used. The Start screen says why.")
+            kinds = [(f"{KINDS[kind]} ({len(rows):,})", kind) for kind, rows in found.rows.items()]
+            yield self.turn(job, kinds[0][1], "") | {
+                self.summary: views.audit(found.summary, command("audit", job)),
+                self.kind: gr.update(choices=kinds, value=kinds[0][1]),
+                self.words: "",
+            }
+
+    def turn(self, job: str, kind: str, words: str, at: int = 0, by: int = 0) -> Changes:
+        found, decided, wanted = _audited(job, jobs.version(job)), _decided(job), words.strip().casefold()
+        rows = [row for row in found.rows.get(kind, ()) if wanted in f"{row.prompt}\n{row.answer or ''}".casefold()]
+        last = max(0, math.ceil(len(rows) / AT_A_TIME) - 1)
+        first = AT_A_TIME * (at := min(last, max(0, at + by)))
+        shown = rows[first : first + AT_A_TIME]
+        changes = {line: gr.update(visible=place < len(shown)) for place, line in enumerate(self.lines)}
+        for place, row in enumerate(shown):
+            own, made = found.findings.get(key(row), []), decided.get(key(row))
+            suggested = next((each.suggestion for each in own if each.suggestion in found.labels), row.answer)
+            answer = made.correction if made and made.correction else suggested
+            labels = list(dict.fromkeys([*found.labels, answer])) if found.labels else []
+            changes |= {
+                self.texts[place]: views.row(row, own, row.file == ROWS),
+                self.choices[place]: made and made.decision,
+                self.labels[place]: gr.update(choices=labels, value=answer if labels else None, visible=bool(labels)),
+                self.answers[place]: gr.update(value=answer or "", visible=not labels and answer is not None),
+            }
+        return changes | {
+            self.shown: shown,
+            self.at: at,
+            self.count: views.count(first, len(shown), len(rows)),
+            self.earlier: gr.update(interactive=at > 0),
+            self.later: gr.update(interactive=at < last),
+            self.tally: self._tally(job),
+        }
+
+    def decide(
+        self, at: int, job: str, shown: list[TextRow], label: str | None, text: str, choice: Any = None
+    ) -> Changes:
+        """With no `choice`, the answer was edited."""
+        row, answer = shown[at], (label or text).strip()
+        is_changed = answer not in ("", (row.answer or "").strip())
+        if choice == "correct" and not is_changed:
+            return {self.tally: views.next_step(f"Give {row.place} its correct answer, in the box beside it.")}
+        was = _decided(job).get(key(row))
+        if not (choice or is_changed or (was and was.decision == "correct")):
+            return {}
+        choice = choice or ("correct" if is_changed else "accept")
+        Decision(row.file, row.line, row.prompt, choice, answer * (choice == "correct")).save(_file(job))
+        return {self.choices[at]: choice, self.tally: self._tally(job)}
+
+    def _tally(self, job: str) -> str:
+        counts = collections.Counter(each.decision for each in _decided(job).values())
+        return str(views.tally(counts, _file(job), command("correct", job, _file(job))))
+
+    def write(self, job: str) -> Changes:
+        if not _file(job).exists():
+            raise InputError("Correct or drop a row first.")
+        return self.frame.go("Run", str(correct(Path(job), str(_file(job)), None)[0]))
+
+    def ask(self, job: str) -> Changes:
+        activity.start(Path(job), ["teach", job], Path.cwd())
+        return self.frame.go("Run")

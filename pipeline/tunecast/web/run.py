@@ -1,0 +1,87 @@
+"""The Run screen: starts the command line as a process of its own, and shows what that records."""
+
+import shlex
+from pathlib import Path
+
+import gradio as gr
+
+from tunecast import activity
+from tunecast.config.load import load_config
+from tunecast.errors import InputError
+from tunecast.web import use
+from tunecast.web.screen import Changes, Screen, command, view, views
+
+
+class Run(Screen):
+    name = "Run"
+
+    def lay_out(self) -> None:
+        self.about = view()
+        self.settings = gr.Textbox(
+            label="Other settings for this run", placeholder="train.epochs=4 export.quants=[Q8_0]", max_lines=1
+        )
+        with gr.Row():
+            self.begin = gr.Button("Start the run", variant="primary")
+            self.resume, self.halt = gr.Button("Resume", variant="primary"), gr.Button("Stop", variant="stop")
+            self.onward = gr.Button("See the results", variant="primary")
+        self.refusal, self.status, self.shown = view(), view(), gr.State("")
+        self.on(self.begin.click, self.start, [self.settings], self.refusal, concurrency_id="start")
+        self.on(self.resume.click, self.again, notice=self.refusal, concurrency_id="start")
+        self.on(self.halt.click, self.stop, notice=self.refusal)
+        self.on(self.onward.click, lambda _: self.frame.go("Results"))
+        self.on(gr.Timer(1.5).tick, self.tick, [self.frame.screen, self.shown])
+
+    def show(self, job: str) -> Changes:
+        last = activity.latest(Path(job))
+        told = {self.settings: shlex.join(last.overrides) if last else "", self.refusal: ""}
+        return self._status(job) | told | {self.about: views.about(job, Path(job).is_file() and _remarks(job))}
+
+    def tick(self, job: str | None, screen: str, shown: str) -> Changes:
+        changes = self._status(job) if job and screen == self.name else {}
+        return {} if changes.get(self.shown) == shown else changes
+
+    def _status(self, job: str) -> Changes:
+        last = activity.latest(Path(job))
+        state, is_live = last and last.state, bool(last and last.is_live)
+        status = str(views.activity(last, state, command(*(last.arguments if last else ["run", job]))))
+        can_resume = state in ("stopped", "killed", "failed")
+        has_results = bool(last and state == "done" and last.arguments[0] != "teach")
+        return {
+            self.status: status,
+            self.shown: status,
+            self.settings: gr.update(interactive=not is_live),
+            self.begin: gr.update(visible=not is_live, variant="secondary" if can_resume or has_results else "primary"),
+            self.resume: gr.update(visible=can_resume),
+            self.halt: gr.update(visible=is_live, interactive=state == "running"),
+            self.onward: gr.update(visible=has_results),
+        }
+
+    def start(self, job: str, settings: str) -> Changes:
+        try:
+            overrides = shlex.split(settings)
+        except ValueError as error:
+            raise InputError(f"The settings cannot be read: {error}. Write them as on a command line.") from error
+        load_config(job, overrides)
+        return self._launch(job, ["run", job, *overrides], Path.cwd())
+
+    def again(self, job: str) -> Changes:
+        assert (last := activity.latest(Path(job)))
+        return self._launch(job, last.arguments, last.folder)
+
+    def _launch(self, job: str, arguments: list[str], folder: Path) -> Changes:
+        if not any(each.is_live for each in activity.every(Path(job))):
+            # A chat's servers hold memory that the training may need.
+            use.chats.close()
+            activity.start(Path(job), arguments, folder)
+        return self._status(job) | {self.refusal: ""}
+
+    def stop(self, job: str) -> Changes:
+        if last := activity.latest(Path(job)):
+            last.stop()
+        return self._status(job)
+
+
+def _remarks(job: str) -> list[str]:
+    """What `correct` says at the top of its config."""
+    lines = Path(job).read_text(encoding="utf-8-sig", errors="replace").splitlines()[1:4]
+    return [line.removeprefix("# ") for line in lines if line.startswith("# Corrected ")]

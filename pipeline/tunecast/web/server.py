@@ -1,0 +1,106 @@
+"""Serves the page from a thread, so that a notebook goes on."""
+
+import contextlib
+import importlib
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+import urllib.parse
+from pathlib import Path
+
+import fastapi
+import gradio as gr
+import uvicorn
+from starlette.responses import FileResponse, PlainTextResponse, Response
+
+from tunecast import progress
+from tunecast.config.load import load_config
+from tunecast.errors import InputError, StageError, TunecastError
+from tunecast.store import files
+from tunecast.store.published import published, require_as_written
+from tunecast.web import app, jobs, use
+from tunecast.web.guard import LARGEST_UPLOAD, Guard
+from tunecast.web.screen import views
+
+
+class Page:
+    def __init__(self, port: int | None) -> None:
+        try:
+            listening = socket.create_server(("127.0.0.1", port or 0))
+        except (OSError, OverflowError) as error:
+            raise InputError(f"The page cannot listen on port {port}: {error}. Name another with --port.") from error
+        self.port, token = listening.getsockname()[1], secrets.token_hex(16)
+        proxy = _colab_address(self.port)
+        self.url = f"{proxy or f'http://127.0.0.1:{self.port}'}/?token={token}"
+        self._held = contextlib.ExitStack()
+        self._held.callback(use.chats.close)
+        os.environ["GRADIO_TEMP_DIR"] = str(self._held.enter_context(files.temporary("tunecast-uploads-")))
+        guarded = Guard(_routes(token), token, proxy and urllib.parse.urlsplit(proxy).netloc)
+        self._server = uvicorn.Server(
+            uvicorn.Config(guarded, ws="none", log_level="critical", access_log=False, timeout_graceful_shutdown=1)
+        )
+        self._thread = threading.Thread(target=self._server.run, args=([listening],), daemon=True)
+        self._thread.start()
+        while not self._server.started:
+            if not self._thread.is_alive():
+                raise StageError("The page's server did not start.")
+            time.sleep(0.02)
+        progress.show(f"Tunecast's page is at {self.url}\n", sys.stdout)
+
+    def wait(self) -> None:
+        while self._thread.is_alive():
+            time.sleep(0.5)
+
+    def close(self) -> None:
+        """Runs go on."""
+        self._server.should_exit = True
+        self._thread.join(10)
+        self._held.close()
+
+    def _repr_html_(self) -> str:
+        return str(views.frame(self.url))
+
+
+def _colab_address(port: int) -> str | None:
+    """Colab's proxy, which only the notebook's own user can reach."""
+    if "google.colab" not in sys.modules:
+        return None
+    output = importlib.import_module("google.colab.output")
+    return str(output.eval_js(f"google.colab.kernel.proxyPort({port})")).rstrip("/")
+
+
+def _routes(token: str) -> fastapi.FastAPI:
+    routes = fastapi.FastAPI(openapi_url=None)
+    routes.add_api_route(f"/{token}/download", _download)
+    gr.mount_gradio_app(
+        routes,
+        app.build(),
+        f"/{token}",
+        footer_links=[],
+        run_history=False,
+        max_file_size=LARGEST_UPLOAD,
+        ssr_mode=False,
+        mcp_server=False,
+        theme=gr.themes.Base(primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["monospace"]),
+        head=str(views.style()),
+    )
+    return routes
+
+
+def _download(job: str, name: str) -> Response:
+    """Only a file that was checked and published, from an output folder under the working one."""
+    try:
+        if job not in jobs.listed():
+            raise InputError("There is no such job.")
+        config = load_config(job)
+        if not (file := next((each.path for each in published(config).files if each.path.name == name), None)):
+            raise InputError("No such file was published.")
+        if not file.resolve().is_relative_to(Path.cwd().resolve()):
+            raise InputError(f"The page serves no file from outside its folder. It is at {file}.")
+        require_as_written(config, name)
+    except TunecastError as error:
+        return PlainTextResponse(str(error), 404)
+    return FileResponse(file, filename=name)

@@ -1,0 +1,169 @@
+"""The Start screen: from a file to a config, with its rows as the model will see them and the plan."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import gradio as gr
+
+from tunecast import activity, api, progress
+from tunecast.commands.init import GUESS, Choices, short_list, write_config
+from tunecast.commands.init.columns import is_header
+from tunecast.commands.teach import awaits_teacher
+from tunecast.config.load import load_config
+from tunecast.config.teacher import KEY
+from tunecast.data.readers import files as readers
+from tunecast.errors import InputError, TunecastError
+from tunecast.report import page
+from tunecast.sources import tables
+from tunecast.store import files
+from tunecast.store.artifacts import Store
+from tunecast.web import jobs
+from tunecast.web.guard import LARGEST_UPLOAD
+from tunecast.web.screen import Changes, Frame, Screen, command, view, views
+
+BY_A_TEACHER = "(nothing: a teacher answers)"
+
+
+@dataclass
+class Draft:
+    """A config that this page wrote. It is written again for other choices, until it has been edited or run."""
+
+    data: str
+    text: str
+    command: str
+    notes: list[str]
+    columns: list[str]
+
+
+class Start(Screen):
+    name = "Start"
+
+    def __init__(self, frame: Frame) -> None:
+        self._drafts: dict[str, Draft] = {}
+        with gr.Row(equal_height=True):
+            limit = f"up to {progress.size(LARGEST_UPLOAD).replace('.0', '')}"
+            self.upload = gr.File(label=f"A table, or documents, {limit}", file_count="multiple", height=150, scale=2)
+            self.place = gr.Textbox(label="Or a file or folder that is here already", submit_btn="Read", max_lines=1)
+        super().__init__(frame)
+        self.on(self.upload.upload, self.dropped, [self.upload])
+        self.on(self.place.submit, lambda _, place: self._write(place.strip(), None, None, GUESS), [self.place])
+
+    def lay_out(self) -> None:
+        self.written = view()
+        with gr.Column(variant="panel") as self.form:
+            with gr.Row():
+                self.reads = gr.Dropdown(label="The model reads", multiselect=True, interactive=True)
+                self.writes = gr.Dropdown(label="and learns to write", interactive=True)
+            self.model = gr.Dropdown(
+                label="Model", info="These fit this machine. Or type a hub id or a folder.", allow_custom_value=True
+            )
+            with gr.Row() as self.teaching:
+                self.teacher = [
+                    gr.Textbox(label="Teacher", info="A hub id, a folder, a GGUF, or a server's name for it"),
+                    gr.Textbox(label="Its server", info=f"Empty for this machine. A key goes in `{KEY}`."),
+                    gr.Textbox(label="Instruction", info="Such as: Name the team for this ticket."),
+                    gr.Textbox(label="Labels", info="If there are any, with commas between"),
+                ]
+            apply = gr.Button("Apply")
+            self.refusal = view()
+        self.seen = view()
+        with gr.Row():
+            check, train = gr.Button("Check the rows"), gr.Button("Go on to the run", variant="primary")
+        self.on(self.writes.input, lambda _, to: {self.teaching: gr.update(visible=to == BY_A_TEACHER)}, [self.writes])
+        self.on(apply.click, self.apply, [self.reads, self.writes, self.model, *self.teacher], self.refusal)
+        self.on(check.click, lambda _: self.frame.go("Rows"))
+        self.on(train.click, lambda _: self.frame.go("Run"))
+
+    def without_a_job(self) -> Changes:
+        return self.empty(
+            "Drop a CSV, Excel, JSON or Parquet file of examples. With only inputs, or with documents, a teacher "
+            "writes the answers."
+        )
+
+    def dropped(self, _: str | None, uploads: list[str]) -> Iterator[Changes]:
+        place = jobs.keep(uploads)
+        yield {self.upload: None}
+        try:
+            yield from self._write(str(place), None, None, GUESS)
+        except TunecastError:
+            files.remove(place)
+            raise
+
+    def apply(self, job: str, reads: list[str], writes: str | None, model: str, *teacher: str) -> Iterator[Changes]:
+        if not (draft := self._draft(job)):
+            raise InputError(f"{job} has been edited or run, so it stays. Drop the file again for another job.")
+        prompt = "\n\n".join(f"{{{name}}}" for name in reads or ()) or None
+        response = f"{{{writes}}}" if writes and writes != BY_A_TEACHER else None
+        taught = (
+            [] if response or not (prompt or load_config(job).teacher) else [each.strip() or None for each in teacher]
+        )
+        yield {self.refusal: views.waiting("Reading the rows…")}
+        Path(job).unlink()
+        try:
+            list(self._write(draft.data, Path(job), (model or "").strip(), Choices(prompt, response, *taught)))
+            load_config(job)
+        except BaseException:
+            Path(job).write_text(draft.text, encoding="utf-8")
+            self._drafts[job] = draft
+            raise
+        yield from self.show(job)
+
+    def _write(self, data: str, target: Path | None, model: str | None, chosen: Choices) -> Iterator[Changes]:
+        yield {self.notice: views.waiting(f"Reading {data}…")}
+        path, notes = write_config(data, target, model or None, chosen)
+        options = {"model": model, **chosen._asdict()}
+        flags = [each for name, value in options.items() if value for each in (f"--{name.replace('_', '-')}", value)]
+        config = load_config(path)
+        named = config.teacher.inputs if config.teacher else config.data.train
+        found = tables.resolve(named, "train", Store(), fetch=True)
+        first = next((row for each in found for _, row in readers.read(each, is_header) if isinstance(row, dict)), {})
+        columns = [" ".join(name.split()) for name in first if name.strip()]
+        text = path.read_text(encoding="utf-8")
+        self._drafts[str(path)] = Draft(data, text, command("init", data, *flags), notes, columns)
+        yield self.frame.go(self.name, str(path)) | {self.place: ""}
+
+    def _draft(self, job: str) -> Draft | None:
+        draft = self._drafts.get(job)
+        is_as_written = draft and Path(job).read_text(encoding="utf-8") == draft.text
+        return (
+            draft if is_as_written and all(each.arguments[0] == "teach" for each in activity.every(Path(job))) else None
+        )
+
+    def show(self, job: str) -> Iterator[Changes]:
+        config, draft = load_config(job), self._draft(job)
+        changes = {self.form: gr.update(visible=bool(draft)), self.written: views.written(job, draft), self.refusal: ""}
+        if draft:
+            reads, writes = (
+                [name for name in re.findall(r"\{(.+?)\}", text or "") if name in draft.columns]
+                for text in (config.data.prompt, config.data.response)
+            )
+            models = [(f"{name}: {use}", name) for name, use in short_list.fitting_models().items()]
+            answer = BY_A_TEACHER if config.teacher else next(iter(writes), None)
+            changes |= {
+                self.reads: gr.update(choices=draft.columns, value=reads, visible=bool(draft.columns)),
+                self.writes: gr.update(
+                    choices=[*draft.columns, BY_A_TEACHER], value=answer, visible=bool(draft.columns)
+                ),
+                self.model: gr.update(choices=models, value=config.model),
+                self.teaching: gr.update(visible=bool(config.teacher)),
+            }
+            if told := config.teacher:
+                values = told.model, told.url, told.instruction, ", ".join(told.labels)
+                changes |= {box: value or "" for box, value in zip(self.teacher, values, strict=True)}
+        yield changes | {self.seen: views.waiting("Reading the rows with the model's tokenizer…")}
+        try:
+            # The preview fetches the tokenizer, by which the plan then counts.
+            rows = _preview(job, jobs.version(job)) if config.has_rows and not awaits_teacher(config) else None
+            plan = api.plan(job)
+        except TunecastError as error:
+            yield {self.seen: views.error(str(error))}
+        else:
+            yield {self.seen: views.foreseen(plan, command("plan", job), rows, command("preview", job))}
+
+
+@functools.lru_cache(8)
+def _preview(job: str, version: tuple[str, ...]) -> str:
+    return page.preview(api.preview(job))

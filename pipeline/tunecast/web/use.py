@@ -1,0 +1,112 @@
+"""The Use screen: chat with the file beside the original, download it, and send it to Ollama."""
+
+import contextlib
+import urllib.parse
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from tunecast.commands import ollama
+from tunecast.commands.chat import Talk, Target, open_chat
+from tunecast.config.load import load_config
+from tunecast.report import verdict
+from tunecast.store import output
+from tunecast.store.published import published
+from tunecast.web.screen import Changes, Screen, command, view, views
+
+Turns = list[tuple[str, dict[str, str]]]
+"""What the user said, and each model's answer."""
+
+
+class Chats:
+    """The servers of one chat at a time, which stay up between its messages."""
+
+    def __init__(self) -> None:
+        self._running, self._talks = contextlib.ExitStack(), dict[str, Talk]()
+        self._of: object = None
+
+    def talks(self, job: str, quant: str, compare: bool) -> dict[str, Talk]:
+        wanted = job, quant, compare, output.release_in(load_config(job).output)
+        if wanted != self._of:
+            self.close()
+            self._talks = self._running.enter_context(open_chat(Target.find(job, (), quant), compare=compare))
+            self._of = wanted
+        return self._talks
+
+    def close(self) -> None:
+        self._of = None
+        self._running.close()
+
+
+chats = Chats()
+
+
+class Use(Screen):
+    name = "Use"
+
+    def lay_out(self) -> None:
+        self.standing = view()
+        with gr.Row(equal_height=True):
+            self.quant = gr.Dropdown(label="File", interactive=True, filterable=False)
+            self.beside = gr.Checkbox(True, label="Show the original's answer beside it")
+            afresh = gr.Button("New chat")
+        self.chat, self.turns, self.messages = view(), gr.State([]), gr.State({})
+        self.message = gr.Textbox(label="Message", submit_btn="Send")
+        self.refusal, self.files = view(), view()
+        send, self.sent = gr.Button("Send it to Ollama"), view()
+        chosen = [self.quant, self.beside]
+        self.on([afresh.click, self.quant.input, self.beside.input], self.afresh, chosen)
+        self.on(self.message.submit, self.say, [*chosen, self.message, self.turns, self.messages], self.refusal)
+        self.on(send.click, self.to_ollama, [self.quant], self.sent)
+
+    def show(self, job: str) -> Changes:
+        if not output.ledger((config := load_config(job)).output).get("release"):
+            return self.empty("There is no file yet. Start the job on the Run screen, or see there how it ended.")
+        result = published(config)
+        quants = [file.quant for file in result.whole_files]
+        links = [
+            (file, "download?" + urllib.parse.urlencode({"job": job, "name": file.path.name})) for file in result.files
+        ]
+        return self.afresh(job, quants[0], True) | {
+            self.standing: views.statements([each for each in verdict.statements(result) if each.word in verdict.BAD]),
+            self.quant: gr.update(choices=quants, value=quants[0]),
+            self.beside: True,
+            self.files: views.files(links, config.output),
+            self.sent: "",
+        }
+
+    def afresh(self, job: str, quant: str, beside: bool) -> Changes:
+        return {self.chat: self._shown(job, quant, beside, []), self.turns: [], self.messages: {}, self.refusal: ""}
+
+    def _shown(self, job: str, quant: str, beside: bool, turns: Turns) -> str:
+        return str(views.chat(turns, command("chat", job, "--quant", quant, *["--compare"] * beside)))
+
+    def say(
+        self, job: str, quant: str, beside: bool, line: str, turns: Turns, messages: dict[str, Any]
+    ) -> Iterator[Changes]:
+        if not line.strip():
+            return
+        if not turns:
+            yield {
+                self.refusal: views.waiting("Loading. The first time, the original is converted, which takes a while…")
+            }
+        talks = chats.talks(job, quant, beside)
+        turns = [*turns, (line, answers := dict.fromkeys(talks, ""))]
+        yield {self.refusal: "", self.message: ""}
+        try:
+            for name, talk in talks.items():
+                talk.messages = messages.get(name, [])
+                for piece in talk.say(talk.turn(line)):
+                    answers[name] += piece
+                    yield {self.chat: self._shown(job, quant, beside, turns)}
+        except Exception:
+            chats.close()
+            yield {self.message: line}
+            raise
+        yield {self.turns: turns, self.messages: {name: talk.messages for name, talk in talks.items()}}
+
+    def to_ollama(self, job: str, quant: str) -> Iterator[Changes]:
+        yield {self.sent: views.waiting("Creating the model in Ollama, and checking it there…")}
+        result, name = ollama.create(load_config(job), None, quant)
+        yield {self.sent: views.ollama(result, name, command("ollama", job, "--quant", quant))}
