@@ -41,7 +41,7 @@ def labels(folder):
 
 def documents(folder):
     measure([*TUNECAST, "init", inputs.CONFIGS.parent / "docs", "-o", folder / "job.yaml"], folder)
-    settings = ["teacher.rows=150", "data.holdout=0.2", f"output={folder / 'out'}"]
+    settings = ["teacher.rows=100", "data.holdout=0.25", f"output={folder / 'out'}"]
     run = measure([*TUNECAST, "run", folder / "job.yaml", *settings, "--no-prefect", "--json"], folder)
     reply = json.loads(run.output)
     print(f"{run.seconds:.0f} s", {each["name"]: round(each["seconds"]) for each in reply["stages"]})

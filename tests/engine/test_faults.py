@@ -13,14 +13,15 @@ import tunecast
 from tunecast.store import files
 from tunecast.store.artifacts import Store
 
-MOMENTS = int(os.environ.get("FAULT_MOMENTS", 48))
+MOMENTS = int(os.environ.get("FAULT_MOMENTS", 56))
 
 
 @pytest.fixture
 def unbroken(once, model):
     def run(job, folder):
         env = {"TUNECAST_STORE": str(folder / "store")}
-        reply = programs.tunecast("run", faults.JOBS[job](folder, model), "--no-prefect", env=env)
+        config = faults.JOBS[job](folder, model)
+        reply = programs.tunecast(faults.command_for(config), config, "--no-prefect", env=env)
         assert reply["ok"], reply["error"]
 
     return lambda job: once(f"unbroken-{job}", lambda folder: run(job, folder))
@@ -31,12 +32,15 @@ def made(folder):
 
 
 def manifests(store):
-    return {path: path.read_bytes() for path in store.glob("artifacts/*/*/manifest.json")}
+    """With a teacher's replies, which would be written anew if they were asked for again."""
+    kept = {path: path.read_bytes() for path in store.glob("artifacts/*/*/manifest.json")}
+    return kept | {path: path.stat().st_mtime_ns for path in store.glob("teachers/*/*/*.json")}
 
 
 def strike_and_finish(unbroken, folder, stage, fraction, way="kill", prefect=False):
     """Strikes when `fraction` of the stage has passed. The stages before it are taken from the unbroken run."""
-    shutil.copytree(unbroken, folder, ignore=shutil.ignore_patterns("out", "releases", "runs"), dirs_exist_ok=True)
+    later_notes = shutil.ignore_patterns("out", "releases", "runs", "sweeps", "teacher", "teachers")
+    shutil.copytree(unbroken, folder, ignore=later_notes, dirs_exist_ok=True)
     store, mark = folder / "store", uuid.uuid4().hex
     for later in (each for each in made(folder) if each.created >= stage.created):
         for place in ("artifacts", "scratch"):
@@ -51,7 +55,7 @@ def strike_and_finish(unbroken, folder, stage, fraction, way="kill", prefect=Fal
     assert faults.hashes(folder / "out").items() <= wanted.items()
     with files.lock(store, wait=False) as free:
         assert free
-    tunecast.run(folder / "tiny.yaml")
+    getattr(tunecast, faults.command_for(folder / "tiny.yaml"))(folder / "tiny.yaml")
     assert faults.hashes(folder / "out") == wanted and finished.items() <= manifests(store).items()
     assert not list(folder.glob(".*")) and not list(store.glob("**/*.partial"))
 
@@ -65,8 +69,8 @@ def test_after_kill_9_the_same_command_gives_the_same_files(unbroken, tmp_path, 
 @pytest.mark.full
 @pytest.mark.parametrize("seed", range(MOMENTS))
 def test_a_fault_at_a_random_moment_changes_nothing(unbroken, tmp_path, seed):
-    """Any 20 seeds in a row try each job in each way. Half of the moments fall in the stages that set a job apart."""
-    chance, job, way = random.Random(seed), list(faults.JOBS)[seed % 5], faults.WAYS[seed // 5 % 4]
+    """Any 28 seeds in a row try each job in each way. Half of the moments fall in the stages that set a job apart."""
+    chance, job, way = random.Random(seed), list(faults.JOBS)[seed % 7], faults.WAYS[seed // 7 % 4]
     stages = made(unbroken(job))
     own = [each for each in stages if each.kind in faults.OWN_KINDS.get(job, ("train",))]
     stage, prefect = chance.choice(chance.choice([stages, own])), seed % 6 == 0

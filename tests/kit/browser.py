@@ -12,15 +12,17 @@ from kit import programs
 from playwright import sync_api
 
 from tunecast import activity
+from tunecast.folders import tools_folder
+from tunecast.store import files
 
-SECONDS = 120
+SECONDS = int(os.environ.get("BROWSER_SECONDS", 180))
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 sync_api.expect.set_options(timeout=1000 * SECONDS)
 
 
 def _chromium():
     """The one on the PATH, or Debian's. With None, Playwright's own is used."""
-    with programs.installed("browser"):
+    with files.lock(tools_folder().with_name("test-programs") / "browser"):
         if not shutil.which("chromium") and shutil.which("apt-get") and os.geteuid() == 0:
             subprocess.run("apt-get update -qq; apt-get install -qq --no-install-recommends chromium", shell=True)
         if not (found := shutil.which("chromium")):

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 
-from kit import pictures, programs, tiny
+from kit import pictures, programs, teachers, tiny
 
 from tunecast.store import files
 from tunecast.store.hashing import hash_file
@@ -47,9 +47,22 @@ def _pruned(folder, _):
     return tiny.write_config(folder, base, prune={"layers": 2, "vocabulary": True}, train=tuning, **QUICK)
 
 
+def _taught(folder, model):
+    teacher = tiny.write_config(folder / "teacher", model)
+    [file] = programs.tunecast("run", teacher, "--no-prefect", env={"TUNECAST_STORE": f"{teacher.parent}/s"})["files"]
+    settings = {"model": file["path"], "instruction": None, "at_once": 1}
+    return teachers.write_config(folder, model, teacher=settings, train=SAVING | {"max_steps": 20}, **QUICK)
+
+
+def _sweep(folder, model):
+    searched = {"train.learning_rate": [0.01, 0.001, 0.003, 1e-5]}
+    return tiny.write_config(folder, model, sweep=searched, train=SAVING | {"max_steps": 24}, **QUICK)
+
+
 JOBS = {"plain": _plain, "phases": _phases, "fit": _fit, "vision": _vision, "pruned": _pruned}
+JOBS |= {"taught": _taught, "sweep": _sweep}
 OWN_KINDS = {"phases": ("phase",), "fit": ("lesson", "fit", "fitted"), "vision": ("train", "projector", "verify")}
-OWN_KINDS["pruned"] = ("layers", "prune", "train")
+OWN_KINDS |= {"pruned": ("layers", "prune", "train"), "taught": ("teach",)}
 WAYS = ("kill", "hangup", "closed pipe", "full disk")
 
 # The store moves to a small disk, which is filled once the file `strike` is there.
@@ -74,9 +87,18 @@ def hashes(folder):
     }
 
 
+def command_for(config):
+    return "sweep" if "sweep" in json.loads(config.read_text()) else "run"
+
+
 def start(folder, way, prefect, mark):
     """A run in `folder`, whose output comes through a pipe."""
-    command = [programs.BIN / "tunecast", "run", "tiny.yaml", *["--no-prefect"] * (not prefect)]
+    command = [
+        programs.BIN / "tunecast",
+        command_for(folder / "tiny.yaml"),
+        "tiny.yaml",
+        *["--no-prefect"] * (not prefect),
+    ]
     if way == "full disk":
         command = ["unshare", "-rm", "sh", "-c", _ON_A_SMALL_DISK, "sh", *command]
     env = os.environ | {"TEST_MARK": mark}

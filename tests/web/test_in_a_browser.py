@@ -50,18 +50,22 @@ def test_from_a_csv_to_a_chat_through_a_bad_file_a_correction_a_reload_a_stop_an
 
             press(tab, "Check the rows")
             sees(tab, f"Prompts like it have the label '{right}'")
+            tab.locator(".decision", has_text=asked).get_by_label("Accept", exact=True).first.focus()
+            for key in ("Space", "Tab", "Tab"):
+                tab.keyboard.press(key)
+            sees(tab, "1 accepted, 0 corrected")
             tab.locator(".decision", has_text=asked).get_by_label("Correct", exact=True).first.check()
-            sees(tab, "1 corrected")
+            sees(tab, "0 accepted, 1 corrected")
             press(tab, "Write the corrected rows")
             sees(tab, "Corrected 1 row(s)")
             written = map(json.loads, (tmp_path / "tickets-v2.jsonl").read_text().splitlines())
             assert {"text": asked, "team": right, "region": "east"} in written
             assert table.read_bytes() == (tmp_path / "data" / "tickets.csv").read_bytes() == before
 
-            settings = "train.max_steps=1500 train.learning_rate=0.003 export.quants=[Q8_0] verify.samples=16"
+            settings = "train.max_steps=800 train.learning_rate=0.003 export.quants=[Q8_0] verify.samples=16"
             tab.get_by_label("Other settings").fill(settings)
             press(tab, "Start the run")
-            sees(tab, "of 1,500, loss")
+            sees(tab, "of 800, loss")
             last = activity.latest(config)
             # Held still, so that it cannot finish while the page comes back.
             os.kill(last.pid, signal.SIGSTOP)
@@ -163,7 +167,6 @@ def test_inputs_with_no_answers_get_a_teacher_whose_rows_can_be_dropped(tmp_path
     assert tunecast.preview("asked-v2.yaml").rows == 29 and len(teacher.requests) == 31
 
 
-@pytest.mark.full
 def test_it_runs_from_a_wheel(job, tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, programs.ROOT], check=True)

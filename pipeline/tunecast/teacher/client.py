@@ -86,6 +86,9 @@ class Teacher:
             sent = futures.as_completed([pool.submit(send, each) for each in waiting])
             for each in progress.track(sent, "asking the teacher", len(waiting)):
                 each.result()
+        except KeyboardInterrupt:
+            progress.say("  Waiting for the replies that are on their way. Ctrl-C again gives them up.")
+            raise
         finally:
             failed.set()
             # Replies that are on their way are paid for, so they are waited for.
@@ -101,7 +104,9 @@ class Teacher:
         with contextlib.ExitStack() as running:
             if self.gguf:
                 longest = min(LONGEST, 2 * max(each.tokens for each in questions) + settings.max_tokens)
-                serving = self.gguf().serve(self.store.log("teacher"), longest, min(settings.at_once, len(questions)))
+                slots, log = min(settings.at_once, len(questions)), self.store.log("teacher")
+                # In one cache for all, each token that is written would attend over every other request too.
+                serving = self.gguf().serve(log, longest, slots, *["--no-kv-unified"] * (not questions[0].labels))
                 server = running.enter_context(serving)
                 found = Connection(f"http://127.0.0.1:{server.port}/v1", self.name, server.key, 1e6, is_ours=True)
             else:

@@ -1,6 +1,5 @@
 """The page: a job to choose, and five screens on it."""
 
-import time
 from typing import Any
 
 import gradio as gr
@@ -25,7 +24,7 @@ def build() -> Any:
         with gr.Row(equal_height=True):
             gr.HTML(str(views.heading()), apply_default_css=False)
             job = gr.Dropdown([], label="Job", interactive=True, filterable=False)
-        frame = Frame(job, gr.Textbox(visible="hidden"), gr.Tabs(), gr.State(0.0))
+        frame = Frame(job, gr.Textbox(visible="hidden"), gr.Tabs(), gr.State(()))
         screens = []
         with frame.tabs:
             for name, kind in SCREENS.items():
@@ -43,7 +42,7 @@ def build() -> Any:
         quietly: Any = {"show_progress": "hidden", "api_name": False}
         page.load(opened, None, [job, frame.screen, frame.tabs], **quietly)
         moved = [job.change, frame.screen.change]
-        gr.on(moved, lambda: time.time(), None, frame.visits, trigger_mode="always_last", **quietly)
+        gr.on(moved, lambda *both: both, [job, frame.screen], frame.visits, trigger_mode="always_last", **quietly)
         gr.on(moved, None, [job, frame.screen], js=_REMEMBER)
         # A command may have written a config since.
         frame.screen.change(lambda: gr.update(choices=jobs.listed()), None, job, **quietly)

@@ -49,7 +49,7 @@ class Results(Screen):
             with gr.Row(equal_height=True):
                 self.release, back = gr.Dropdown(label="Release", interactive=True), gr.Button("Restore it")
             self.restored = view()
-        self.on(self.label.input, self.turn, [self.label])
+        self.on(self.label.change, self.turn, [self.label])
         for button, by in ((self.earlier, -1), (self.later, 1)):
             self.on(button.click, functools.partial(self.turn, by=by), [self.label, self.at])
         self.on(hold.click, self.compare, self.pair, self.compared)

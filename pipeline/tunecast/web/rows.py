@@ -55,6 +55,14 @@ class Audited:
         found |= {"made": [row for row in audit.rows if row.file == ROWS], "all": audit.rows}
         self.rows = {kind: found[kind] for kind in KINDS if found.get(kind)}
 
+    def offered(self, row: TextRow, made: Decision | None) -> str:
+        """What its box holds: the user's own correction, the audit's suggestion, or else its answer."""
+        suggested = (each.suggestion for each in self.findings.get(key(row), ()) if each.suggestion in self.labels)
+        return (made and made.correction) or next(suggested, row.answer) or ""
+
+    def view(self, row: TextRow, hint: str = "") -> str:
+        return str(views.row(row, self.findings.get(key(row), []), row.file == ROWS, hint))
+
 
 @functools.lru_cache(2)
 def _audited(job: str, version: tuple[str, ...]) -> Audited:
@@ -99,7 +107,7 @@ class Rows(Screen):
         self.tally, write = view(), gr.Button("Write the corrected rows", variant="primary")
 
         asked = [self.kind, self.words]
-        self.on([self.kind.input, self.words.submit], self.turn, asked)
+        self.on([self.kind.change, self.words.submit], self.turn, asked)
         for button, by in ((self.earlier, -1), (self.later, 1)):
             self.on(button.click, functools.partial(self.turn, by=by), [*asked, self.at])
         for at, (choice, label, answer) in enumerate(zip(self.choices, self.labels, self.answers, strict=True)):
@@ -135,15 +143,13 @@ class Rows(Screen):
         shown = rows[first : first + AT_A_TIME]
         changes = {line: gr.update(visible=place < len(shown)) for place, line in enumerate(self.lines)}
         for place, row in enumerate(shown):
-            own, made = found.findings.get(key(row), []), decided.get(key(row))
-            suggested = next((each.suggestion for each in own if each.suggestion in found.labels), row.answer)
-            answer = made.correction if made and made.correction else suggested
+            answer = found.offered(row, made := decided.get(key(row)))
             labels = list(dict.fromkeys([*found.labels, answer])) if found.labels else []
             changes |= {
-                self.texts[place]: views.row(row, own, row.file == ROWS),
+                self.texts[place]: found.view(row),
                 self.choices[place]: made and made.decision,
                 self.labels[place]: gr.update(choices=labels, value=answer if labels else None, visible=bool(labels)),
-                self.answers[place]: gr.update(value=answer or "", visible=not labels and answer is not None),
+                self.answers[place]: gr.update(value=answer, visible=not labels and row.answer is not None),
             }
         return changes | {
             self.shown: shown,
@@ -157,17 +163,17 @@ class Rows(Screen):
     def decide(
         self, at: int, job: str, shown: list[TextRow], label: str | None, text: str, choice: Any = None
     ) -> Changes:
-        """With no `choice`, the answer was edited."""
-        row, answer = shown[at], (label or text).strip()
-        is_changed = answer not in ("", (row.answer or "").strip())
-        if choice == "correct" and not is_changed:
-            return {self.tally: views.next_step(f"Give {row.place} its correct answer, in the box beside it.")}
-        was = _decided(job).get(key(row))
-        if not (choice or is_changed or (was and was.decision == "correct")):
+        """With no `choice`, the box was edited, or only passed through."""
+        found, row, answer = _audited(job, jobs.version(job)), shown[at], (label or text).strip()
+        was, is_changed = _decided(job).get(key(row)), answer.split() not in ([], (row.answer or "").split())
+        if not choice and answer.split() == found.offered(row, was).split():
             return {}
+        if choice == "correct" and not is_changed:
+            hint = "Put the correct answer in the box first."
+            return {self.choices[at]: was and was.decision, self.texts[at]: found.view(row, hint)}
         choice = choice or ("correct" if is_changed else "accept")
-        Decision(row.file, row.line, row.prompt, choice, answer * (choice == "correct")).save(_file(job))
-        return {self.choices[at]: choice, self.tally: self._tally(job)}
+        Decision(row.file, row.line, row.prompt, choice, answer).save(_file(job))
+        return {self.choices[at]: choice, self.texts[at]: found.view(row), self.tally: self._tally(job)}
 
     def _tally(self, job: str) -> str:
         counts = collections.Counter(each.decision for each in _decided(job).values())

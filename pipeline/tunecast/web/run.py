@@ -29,15 +29,18 @@ class Run(Screen):
         self.on(self.resume.click, self.again, notice=self.refusal, concurrency_id="start")
         self.on(self.halt.click, self.stop, notice=self.refusal)
         self.on(self.onward.click, lambda _: self.frame.go("Results"))
-        self.on(gr.Timer(1.5).tick, self.tick, [self.frame.screen, self.shown])
+        timer, screen = gr.Timer(2, active=False), self.frame.screen
+        screen.change(lambda name: gr.Timer(active=name == self.name), screen, timer, api_name=False)
+        changing = [self.status, self.shown, self.settings, self.begin, self.resume, self.halt, self.onward]
+        self.on(timer.tick, self.tick, [self.shown], self.status, outputs=changing)
 
     def show(self, job: str) -> Changes:
         last = activity.latest(Path(job))
         told = {self.settings: shlex.join(last.overrides) if last else "", self.refusal: ""}
         return self._status(job) | told | {self.about: views.about(job, Path(job).is_file() and _remarks(job))}
 
-    def tick(self, job: str | None, screen: str, shown: str) -> Changes:
-        changes = self._status(job) if job and screen == self.name else {}
+    def tick(self, job: str | None, shown: str) -> Changes:
+        changes = self._status(job) if job else {}
         return {} if changes.get(self.shown) == shown else changes
 
     def _status(self, job: str) -> Changes:

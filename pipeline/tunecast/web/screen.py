@@ -34,7 +34,7 @@ class Frame:
     screen: Any
     tabs: Any
     visits: Any
-    """Changes whenever a screen is to be shown afresh."""
+    """The job and the screen together, which change once where both do."""
 
     def go(self, screen: str, job: str | None = None) -> Changes:
         chosen = {self.job: gr.update(choices=jobs.listed(), value=job)} if job else {}
@@ -76,7 +76,8 @@ class Screen:
         outputs += [self.frame.job, self.frame.screen, self.frame.tabs]
         self.on(self.frame.visits.change, self._visit, [self.frame.screen], trigger_mode="always_last")
         for triggers, action, inputs, notice, options in self._wanted:
-            gr.on(triggers, _told(action, notice), inputs, outputs, show_progress="hidden", api_name=False, **options)
+            usual = {"outputs": outputs, "show_progress": "hidden", "api_name": False}
+            gr.on(triggers, _told(action, notice), inputs, **usual | options)
 
     def _visit(self, job: str | None, screen: str) -> Iterator[Changes]:
         if screen != self.name:
@@ -100,8 +101,9 @@ def _each(made: Any) -> Iterator[Changes]:
 def _told(action: Callable[..., Any], notice: Any) -> Callable[..., Iterator[Any]]:
     def act(*values: Any) -> Iterator[Any]:
         try:
-            yield gr.skip()
-            yield from (changes or gr.skip() for changes in _each(action(*values)))
+            made = _each(action(*values))
+            yield next(made, None) or gr.skip()
+            yield from made
         except TunecastError as error:
             yield {notice: views.error(str(error))}
         except OSError as error:

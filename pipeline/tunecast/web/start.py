@@ -17,6 +17,7 @@ from tunecast.config.teacher import KEY
 from tunecast.data.readers import files as readers
 from tunecast.errors import InputError, TunecastError
 from tunecast.report import page
+from tunecast.results import Preview
 from tunecast.sources import tables
 from tunecast.store import files
 from tunecast.store.artifacts import Store
@@ -69,9 +70,9 @@ class Start(Screen):
                 ]
             apply = gr.Button("Apply")
             self.refusal = view()
-        self.seen = view()
         with gr.Row():
             check, train = gr.Button("Check the rows"), gr.Button("Go on to the run", variant="primary")
+        self.seen = view()
         self.on(self.writes.input, lambda _, to: {self.teaching: gr.update(visible=to == BY_A_TEACHER)}, [self.writes])
         self.on(apply.click, self.apply, [self.reads, self.writes, self.model, *self.teacher], self.refusal)
         self.on(check.click, lambda _: self.frame.go("Rows"))
@@ -161,9 +162,10 @@ class Start(Screen):
         except TunecastError as error:
             yield {self.seen: views.error(str(error))}
         else:
-            yield {self.seen: views.foreseen(plan, command("plan", job), rows, command("preview", job))}
+            seen = views.foreseen(plan, command("plan", job), rows and page.preview(rows), command("preview", job))
+            yield {self.seen: seen, self.written: views.written(job, draft, rows.warnings if rows else ())}
 
 
 @functools.lru_cache(8)
-def _preview(job: str, version: tuple[str, ...]) -> str:
-    return page.preview(api.preview(job))
+def _preview(job: str, version: tuple[str, ...]) -> Preview:
+    return api.preview(job)

@@ -56,7 +56,7 @@ class Use(Screen):
         self.refusal, self.files = view(), view()
         send, self.sent = gr.Button("Send it to Ollama"), view()
         chosen = [self.quant, self.beside]
-        self.on([afresh.click, self.quant.input, self.beside.input], self.afresh, chosen)
+        self.on([afresh.click, self.quant.change, self.beside.input], self.afresh, chosen)
         self.on(self.message.submit, self.say, [*chosen, self.message, self.turns, self.messages], self.refusal)
         self.on(send.click, self.to_ollama, [self.quant], self.sent)
 
