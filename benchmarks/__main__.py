@@ -3,7 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import audit, card, defaults, export, fitting, large, phases, pruning, small, teaching, training
+from benchmarks import audit, card, defaults, export, fitting, large, page, phases, pruning, small, teaching, training
 
 BENCHMARKS = {
     "train": training.short_rows,
@@ -26,6 +26,7 @@ BENCHMARKS = {
     "race": pruning.race,
     "small-json": pruning.on_json,
     "defaults": defaults.compare,
+    "page": page.screens,
     "teacher": teaching.labels,
     "teacher-documents": teaching.documents,
 }
