@@ -60,15 +60,22 @@ class Activity(BaseModel):
 
     @property
     def path(self) -> Path:
-        return _folder() / f"{digest(str(self.config))}-{self.pid}-{self.began:.0f}.json"
+        return _folder() / f"{digest(str(self.config))}-{self.pid}.json"
 
     @property
     def state(self) -> State:
-        if self.ok is not None:
-            return "done" if self.ok else "stopped" if (self.error or "").startswith("Stopped") else "failed"
-        if not self._process():
-            return "stopped" if self.path.with_suffix(".stop").exists() else "killed"
-        return "stopping" if self.path.with_suffix(".stop").exists() else "running"
+        is_told_to_stop = self._stop_mark.exists() and self._stop_mark.stat().st_mtime > self.began - 1
+        if self.ok is None and self._process():
+            return "stopping" if is_told_to_stop else "running"
+        if self.ok:
+            return "done"
+        if is_told_to_stop or (self.error or "").startswith("Stopped"):
+            return "stopped"
+        return "killed" if self.ok is None else "failed"
+
+    @property
+    def _stop_mark(self) -> Path:
+        return self.path.with_suffix(".stop")
 
     @property
     def is_live(self) -> bool:
@@ -89,7 +96,7 @@ class Activity(BaseModel):
     def stop(self) -> None:
         """Only once, since a second signal would cut the checkpoint short."""
         if self.state == "running" and (process := self._process()):
-            self.path.with_suffix(".stop").touch()
+            self._stop_mark.touch()
             process.terminate()
 
 

@@ -1,5 +1,6 @@
 """What a teacher is asked, and what its reply is worth."""
 
+import functools
 import json
 import re
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ class Question:
     seed: int | None = None
     """Set where the reply is to be sampled, and not greedy."""
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         return digest([self.messages, sorted(self.labels), self.schema, self.seed])
 

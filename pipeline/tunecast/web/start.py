@@ -1,6 +1,7 @@
 """The Start screen: from a file to a config, with its rows as the model will see them and the plan."""
 
 import functools
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from tunecast.commands.init import GUESS, Choices, short_list, write_config
 from tunecast.commands.init.columns import is_header
 from tunecast.commands.teach import awaits_teacher
 from tunecast.config.load import load_config
+from tunecast.config.schema import Config
 from tunecast.config.teacher import KEY
 from tunecast.data.readers import files as readers
 from tunecast.errors import InputError, TunecastError
@@ -33,10 +35,19 @@ class Draft:
     """A config that this page wrote. It is written again for other choices, until it has been edited or run."""
 
     data: str
+    chosen: Choices
     text: str
     command: str
     notes: list[str]
     columns: list[str]
+
+    def mapping(self, config: Config) -> tuple[list[str], str | None]:
+        """The columns that the model reads, and the one that it writes."""
+        reads, writes = (
+            [name for name in re.findall(r"\{(.+?)\}", text or "") if name in self.columns]
+            for text in (config.data.prompt, config.data.response)
+        )
+        return reads, BY_A_TEACHER if config.teacher else next(iter(writes), None)
 
 
 class Start(Screen):
@@ -50,7 +61,7 @@ class Start(Screen):
             self.place = gr.Textbox(label="Or a file or folder that is here already", submit_btn="Read", max_lines=1)
         super().__init__(frame)
         self.on(self.upload.upload, self.dropped, [self.upload])
-        self.on(self.place.submit, lambda _, place: self._write(place.strip(), None, None, GUESS), [self.place])
+        self.on(self.place.submit, self.named, [self.place])
 
     def lay_out(self) -> None:
         self.written = view()
@@ -84,6 +95,10 @@ class Start(Screen):
             "writes the answers."
         )
 
+    def named(self, _: str | None, place: str) -> Iterator[Changes]:
+        if place := place.strip().strip("\"'"):
+            yield from self._write(os.path.expanduser(place), None, None, GUESS)  # noqa: PTH111 (it may be an address)
+
     def dropped(self, _: str | None, uploads: list[str]) -> Iterator[Changes]:
         place = jobs.keep(uploads)
         yield {self.upload: None}
@@ -96,11 +111,13 @@ class Start(Screen):
     def apply(self, job: str, reads: list[str], writes: str | None, model: str, *teacher: str) -> Iterator[Changes]:
         if not (draft := self._draft(job)):
             raise InputError(f"{job} has been edited or run, so it stays. Drop the file again for another job.")
-        prompt = "\n\n".join(f"{{{name}}}" for name in reads or ()) or None
-        response = f"{{{writes}}}" if writes and writes != BY_A_TEACHER else None
-        taught = (
-            [] if response or not (prompt or load_config(job).teacher) else [each.strip() or None for each in teacher]
-        )
+        prompt, response = draft.chosen[:2]
+        if (reads or [], writes) != draft.mapping(load_config(job)):
+            if not (reads and writes):
+                raise InputError("Choose what the model reads, and what it writes.")
+            prompt = "\n\n".join(f"{{{name}}}" for name in reads)
+            response = None if writes == BY_A_TEACHER else f"{{{writes}}}"
+        taught = [each.strip() or None for each in teacher if writes == BY_A_TEACHER]
         yield {self.refusal: views.waiting("Reading the rows…")}
         Path(job).unlink()
         try:
@@ -123,7 +140,7 @@ class Start(Screen):
         first = next((row for each in found for _, row in readers.read(each, is_header) if isinstance(row, dict)), {})
         columns = [" ".join(name.split()) for name in first if name.strip()]
         text = path.read_text(encoding="utf-8")
-        self._drafts[str(path)] = Draft(data, text, command("init", data, *flags), notes, columns)
+        self._drafts[str(path)] = Draft(data, chosen, text, command("init", data, *flags), notes, columns)
         yield self.frame.go(self.name, str(path)) | {self.place: ""}
 
     def _draft(self, job: str) -> Draft | None:
@@ -137,12 +154,8 @@ class Start(Screen):
         config, draft = load_config(job), self._draft(job)
         changes = {self.form: gr.update(visible=bool(draft)), self.written: views.written(job, draft), self.refusal: ""}
         if draft:
-            reads, writes = (
-                [name for name in re.findall(r"\{(.+?)\}", text or "") if name in draft.columns]
-                for text in (config.data.prompt, config.data.response)
-            )
+            reads, answer = draft.mapping(config)
             models = [(f"{name}: {use}", name) for name, use in short_list.fitting_models().items()]
-            answer = BY_A_TEACHER if config.teacher else next(iter(writes), None)
             changes |= {
                 self.reads: gr.update(choices=draft.columns, value=reads, visible=bool(draft.columns)),
                 self.writes: gr.update(
