@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import urllib.parse
@@ -15,7 +16,7 @@ from tunecast import activity
 from tunecast.folders import tools_folder
 from tunecast.store import files
 
-SECONDS = 240
+SECONDS = 100
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 sync_api.expect.set_options(timeout=1000 * SECONDS)
 
@@ -56,8 +57,8 @@ def opened(folder):
             raise
         finally:
             chromium.close()
-            for each in (each for each in activity.every() if each.folder == folder):
-                each.stop()
+            for each in (each for each in activity.every() if each.folder == folder and each.is_live):
+                os.kill(each.pid, signal.SIGKILL)
         assert hosts <= {"127.0.0.1", None}
 
 

@@ -123,7 +123,7 @@ def test_a_job_of_the_command_line_is_compared_restored_and_sent_to_ollama(job, 
         sees(tab, "is worse than")
         press(tab, "Releases", "tab")
         press(tab, "Restore it")
-        sees(tab, "Release 1 is back")
+        sees(tab, "Release 2 is back")
         assert hash_file(tmp_path / "out" / "tiny-F16.gguf") == first
         press(tab, "Use", "tab")
         press(tab, "Send it to Ollama")

@@ -24,7 +24,7 @@ def build() -> Any:
         with gr.Row(equal_height=True):
             gr.HTML(str(views.heading()), apply_default_css=False)
             job = gr.Dropdown([], label="Job", interactive=True, filterable=False)
-        frame = Frame(job, gr.Textbox(visible="hidden"), gr.Tabs(), gr.State(()))
+        frame = Frame(job, gr.Textbox(Start.name, visible="hidden"), gr.Tabs(), gr.State(()))
         screens = []
         with frame.tabs:
             for name, kind in SCREENS.items():
@@ -37,12 +37,16 @@ def build() -> Any:
         def opened(request: gr.Request) -> dict[Any, Any]:
             listed, asked = jobs.listed(), request.query_params
             chosen = asked.get("job") if asked.get("job") in listed else next(iter(listed), None)
-            return frame.go(asked.get("screen") if asked.get("screen") in SCREENS else Start.name, chosen)
+            # With no screen named, a tab that the user has clicked meanwhile stays.
+            moves = frame.go(asked["screen"]) if asked.get("screen") in SCREENS else {}
+            return moves | {job: gr.update(choices=listed, value=chosen)}
 
         quietly: Any = {"show_progress": "hidden", "api_name": False}
-        page.load(opened, None, [job, frame.screen, frame.tabs], **quietly)
+        loaded = page.load(opened, None, [job, frame.screen, frame.tabs], **quietly)
         moved = [job.change, frame.screen.change]
-        gr.on(moved, lambda *both: both, [job, frame.screen], frame.visits, trigger_mode="always_last", **quietly)
+        visit = lambda *both: both, [job, frame.screen], frame.visits
+        loaded.then(*visit, **quietly)
+        gr.on(moved, *visit, trigger_mode="always_last", **quietly)
         gr.on(moved, None, [job, frame.screen], js=_REMEMBER)
         # A command may have written a config since.
         frame.screen.change(lambda: gr.update(choices=jobs.listed()), None, job, **quietly)

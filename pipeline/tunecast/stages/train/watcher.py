@@ -30,7 +30,7 @@ class Watcher(transformers.TrainerCallback):
         self.asked_to_stop = False
         self.stopped = False
         self._shown = ""
-        self._curves: progress.Curves = {}
+        self._curves: progress.Curves = {"training": []}
         self._saved = time.monotonic()
 
     def stop(self, *_: Any) -> None:
