@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -65,7 +66,15 @@ class Worker:
         with self._socket, self._line:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
+            threading.Thread(target=_discard, args=(self._socket.dup(),), daemon=True).start()
             self._stack.close()
+
+
+def _discard(unread: socket.socket) -> None:
+    """Progress that nobody reads would fill the socket, and hold the stage short of its checkpoint."""
+    with unread, contextlib.suppress(OSError):
+        while unread.recv(1 << 16):
+            pass
 
 
 def run_here(stage: Stage[F], out: Path, log: Path) -> F:
