@@ -81,6 +81,10 @@ class Activity(BaseModel):
     def is_live(self) -> bool:
         return self.state in ("running", "stopping")
 
+    @property
+    def has_published(self) -> bool:
+        return bool(self.ok) and any(each.name == "publish" for each in self.stages)
+
     def _process(self) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error):
             found = psutil.Process(self.pid)

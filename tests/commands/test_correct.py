@@ -70,6 +70,7 @@ def test_held_out_rows_get_a_file_of_their_own_and_the_training_rows_none(tmp_pa
         (("train.csv", 2, "", "correct"), "{label}", "give its answer"),
         (("train.csv", 2, "", "accept"), "{label}", "nothing to write"),
         (("train.csv", 2, "", "correct", "x"), "{label}: {text}!", "can only be dropped"),
+        (("train.csv", 2, "", "correct", "x"), '{"do": "{label}"}', "the whole object"),
     ],
 )
 def test_a_decision_that_cannot_be_followed_is_named_and_nothing_is_written(tmp_path, model, decision, response, said):

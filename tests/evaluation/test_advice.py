@@ -4,7 +4,7 @@ import pytest
 
 from tunecast.config.load import load_config
 from tunecast.errors import StageError
-from tunecast.outcome import AuditSummary, Figures, FileResult, LabelFigures, Verdict
+from tunecast.outcome import AuditSummary, Comparison, Figures, FileResult, LabelFigures, Verdict
 from tunecast.report import advice
 from tunecast.stages.phase import collapse
 
@@ -12,6 +12,7 @@ LEVEL, FALLING, RISING = ([(0, 5.0), (20, 0.9), (30, 0.5), (40, last)] for last 
 CLEAN = AuditSummary(rows=1000, labels={"a": 500, "b": 494, "c": 6})
 MISSED = {"c": LabelFigures(rows=4, precision=0, recall=0, training_rows=6)}
 LOST = FileResult(path="a.gguf", quant="Q2_K", bytes=1, sha256="", fidelity="degraded")
+BEHIND = Comparison(metric="chrf", before=0.3, after=0.25, interval=(-0.1, 0), rows=22, finding=None, rows_needed=None)
 
 
 def next_step(score=0.8, by_label=None, **changes):
@@ -30,6 +31,7 @@ def next_step(score=0.8, by_label=None, **changes):
         ({"by_label": MISSED}, "add rows for the 1 label(s)"),
         ({"audit": CLEAN.model_copy(update={"counts": {"suspect_label": 30}})}, "the 30 suspect"),
         ({"files": [LOST], "eval_loss": FALLING}, "export a larger type"),
+        ({"files": [LOST], "against": {"original": [], "retrieval": [BEHIND]}}, "search the documents"),
         ({"tuning": "hurt", "eval_loss": FALLING}, "lower train.learning_rate"),
     ],
 )

@@ -128,6 +128,10 @@ def test_a_job_of_the_command_line_is_compared_restored_and_sent_to_ollama(job, 
         press(tab, "Use", "tab")
         press(tab, "Send it to Ollama")
         sees(tab, "ollama run tiny")
+        assert not programs.tunecast("run", job, "train.rank=x")["ok"]
+        press(tab, "Results", "tab")
+        press(tab, "Verdict", "tab")
+        sees(tab, "this is from an earlier one")
         assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 

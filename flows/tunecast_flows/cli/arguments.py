@@ -47,6 +47,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     init.add_argument("--teacher-url", metavar="URL", help="its OpenAI-compatible server; default: this machine")
     init.add_argument("--instruction", metavar="TEXT", help="what the teacher is to do")
     init.add_argument("--labels", metavar="A,B", help="the answers that the teacher may give")
+    init.add_argument("--rows", metavar="N", help="the most rows that the teacher makes")
     preview = command("preview", "show rows as the model sees them, with the trained parts marked")
     preview.add_argument("--rows", type=_row_count, default=3, metavar="N|all")
     audit = command("audit", "find duplicates, conflicts, leaks, and rare or suspect labels; change nothing")

@@ -82,12 +82,20 @@ def applied(dataset: Dataset, source: DataFile, decisions: Decisions, met: list[
         decided = row and decisions.get(key(row)) or decisions.get((source.label, line, ""))
         met += filter(None, [decided])
         if decided and decided.decision == "correct":
+            if row and _is_object(row.answer or "") and not _is_object(decided.correction):
+                raise InputError(f"{decided.place}: its answer is JSON, so the correction is the whole object too.")
             wanted = row and row.answer is not None and row._replace(answer=decided.correction)
             tried = _with_one_change(cells, row.answer or "", decided.correction) if row else ()
             if (cells := next((each for each in tried if wanted and as_read(each) == wanted), None)) is None:
                 raise InputError(f"{decided.place}: its answer is no one cell or turn, so the row can only be dropped.")
         if not decided or decided.decision != "drop":
             yield cells
+
+
+def _is_object(text: str) -> bool:
+    with contextlib.suppress(ValueError, RecursionError):
+        return isinstance(json.loads(text), dict)
+    return False
 
 
 def _with_one_change(value: Any, old: str, new: str) -> Iterator[Any]:

@@ -39,6 +39,9 @@ def _to_mend(verdict: Verdict, config: Config, yardstick: str) -> Iterator[str]:
             yield f"put phase {phase.phase}'s rows into data.train, in place of those they correct, and train again."
         elif undid or phase.tuning == "hurt":
             yield f"lower phases.{phase.phase - 1}.learning_rate, or take that phase out. What came before it is kept."
+    on_task = [each for each in verdict.against.get("retrieval", ()) if each.metric != "loss"]
+    if "retrieval" in verdict.beaten_by or (on_task and all(each.gain <= 0 for each in on_task)):
+        yield "search the documents, and put the best passage in the prompt. Training teaches facts poorly."
     whole = verdict.whole_files
     if verdict.tuning != "hurt" and whole and all(file.fidelity == "degraded" for file in whole):
         yield "export a larger type, or set export.quants=[auto]. The file loses what training won."
@@ -48,8 +51,6 @@ def _to_mend(verdict: Verdict, config: Config, yardstick: str) -> Iterator[str]:
         yield "check that data.prompt holds what decides the answer. Nothing in the prompts tells the labels apart."
     if verdict.leaked and not verdict.models["trained"].rows:
         yield "hold out rows that are not trained on. Unset data.eval, or name another file there."
-    if "retrieval" in verdict.beaten_by:
-        yield "search the documents, and put the best passage in the prompt. Training teaches facts poorly."
     if verdict.tuning == "hurt" and verdict.pruning and yardstick in ("original", "prompted"):
         yield "keep more layers, or train for longer. The whole original does better than this pruned model."
     if verdict.tuning == "hurt" and yardstick == "original" and not verdict.phases and not config.adapter:

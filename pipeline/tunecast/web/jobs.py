@@ -33,6 +33,23 @@ def listed() -> list[str]:
     return sorted(used, key=lambda name: -used[name])
 
 
+def placed(job: str) -> list[str]:
+    """The settings by which the job's last run went to another output folder than its config's."""
+    last = activity.latest(Path(job))
+    given = last.overrides if last and last.folder == Path.cwd() else []
+    return [each for each in given if each.startswith(("output=", "name="))]
+
+
+def as_published(job: str) -> Config:
+    return load_config(job, placed(job))
+
+
+def is_behind(job: str) -> bool:
+    """Whether its last run has published nothing, so that its output folder holds an earlier one's files."""
+    last = activity.latest(Path(job))
+    return bool(last and last.arguments[0] != "teach" and not last.has_published)
+
+
 def version(job: str) -> tuple[str, ...]:
     """Changes when the job's rows or settings do, so that what is slow to work out can be kept."""
     config = with_rows(job)

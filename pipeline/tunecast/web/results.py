@@ -10,12 +10,12 @@ from tunecast import api
 from tunecast.commands.compare import compare
 from tunecast.commands.releases import history
 from tunecast.commands.restore import restore
-from tunecast.config.load import load_config
 from tunecast.errors import InputError
 from tunecast.outcome import Answers, Outcome
 from tunecast.report import listings, page, text
 from tunecast.store import output
 from tunecast.store.published import published
+from tunecast.web import jobs
 from tunecast.web.screen import Changes, Screen, command, view, views
 
 AT_A_TIME = 20
@@ -42,12 +42,12 @@ class Results(Screen):
         with gr.Tab("Compare", render_children=True):
             with gr.Row(equal_height=True):
                 self.pair = [gr.Dropdown(label=label, interactive=True) for label in ("This training", "against")]
-                hold = gr.Button("Compare them")
+                hold = gr.Button("Compare them", scale=0)
             self.compared, self.trainings = view(), view()
         with gr.Tab("Releases", render_children=True):
             self.releases = view()
             with gr.Row(equal_height=True):
-                self.release, back = gr.Dropdown(label="Release", interactive=True), gr.Button("Restore it")
+                self.release, back = gr.Dropdown(label="Release", interactive=True), gr.Button("Restore it", scale=0)
             self.restored = view()
         self.on(self.label.change, self.turn, [self.label])
         for button, by in ((self.earlier, -1), (self.later, 1)):
@@ -56,11 +56,11 @@ class Results(Screen):
         self.on(back.click, self.restore, [self.release], self.restored)
 
     def show(self, job: str) -> Iterator[Changes]:
-        config = load_config(job)
+        config = jobs.as_published(job)
         releases = history(config)
         numbers = [each["number"] for each in reversed(releases) if each["kept"] and not each["current"]]
         changes = {
-            self.releases: views.releases(listings.release_rows(releases), command("releases", job)),
+            self.releases: views.releases(listings.release_rows(releases), command("releases", job, *jobs.placed(job))),
             self.release: gr.update(choices=numbers, value=next(iter(numbers), None)),
             self.restored: "",
             self.compared: "",
@@ -69,7 +69,9 @@ class Results(Screen):
             result = published(config)
             counts = collections.Counter(row.expected for row in _wrong(result) if text.shipped(result)[1].by_label)
             labels = [(f"{label} ({count})", label) for label, count in counts.most_common()]
-            changes |= self.turn(job, ANY) | {self.report: page.fragment(result)}
+            changes |= self.turn(job, ANY) | {
+                self.report: str(views.behind(jobs.is_behind(job))) + str(page.fragment(result))
+            }
             changes[self.label] = gr.update(choices=[("Any", ANY), *labels], value=ANY, visible=bool(labels))
         else:
             nothing = views.next_step(
@@ -78,17 +80,17 @@ class Results(Screen):
             changes |= {self.report: nothing, self.wrong: nothing}
             changes |= {each: gr.update(visible=False) for each in (self.label, self.earlier, self.later)}
         yield changes | {self.trainings: views.waiting("Reading the trainings…")}
-        listed = api.runs(job)[::-1]
+        listed = api.runs(config)[::-1]
         named = [(f"{listings.when(each['created'])}  {each['id'][:16]}", each["id"]) for each in listed]
         chosen = zip(self.pair, [*(each["id"] for each in listed), None, None], strict=False)
         yield {box: gr.update(choices=named, value=value) for box, value in chosen} | {
             self.trainings: views.trainings(
-                listings.run_rows(listed), list(map(listings.differs, listed)), command("runs", job)
+                listings.run_rows(listed), list(map(listings.differs, listed)), command("runs", job, *jobs.placed(job))
             )
         }
 
     def turn(self, job: str, label: str, at: int = 0, by: int = 0) -> Changes:
-        result = published(load_config(job))
+        result = published(jobs.as_published(job))
         rows = [row for row in _wrong(result) if label in (ANY, row.expected)]
         first = AT_A_TIME * (at := max(0, at + by))
         return {
@@ -106,7 +108,7 @@ class Results(Screen):
     def restore(self, job: str, number: int | None) -> Iterator[Changes]:
         if not number:
             raise InputError("There is no other release to restore.")
-        restore(config := load_config(job), number)
+        restore(config := jobs.as_published(job), number)
         yield from self.show(job)
         said = f"Release {number} is back in {config.output}"
-        yield {self.restored: views.done(said, command("restore", job, "--release", number))}
+        yield {self.restored: views.done(said, command("restore", job, *jobs.placed(job), "--release", number))}

@@ -48,7 +48,7 @@ class Run(Screen):
         state, is_live = last and last.state, bool(last and last.is_live)
         status = str(views.activity(last, state, command(*(last.arguments if last else ["run", job]))))
         can_resume = state in ("stopped", "killed", "failed")
-        has_results = bool(last and state == "done" and last.arguments[0] != "teach")
+        has_results = bool(last and last.has_published)
         return {
             self.status: status,
             self.shown: status,

@@ -17,7 +17,6 @@ import uvicorn
 from starlette.responses import FileResponse, PlainTextResponse, Response
 
 from tunecast import progress
-from tunecast.config.load import load_config
 from tunecast.errors import InputError, StageError, TunecastError
 from tunecast.store import files
 from tunecast.store.published import published, require_as_written
@@ -95,7 +94,7 @@ def _download(job: str, name: str) -> Response:
     try:
         if job not in jobs.listed():
             raise InputError("There is no such job.")
-        config = load_config(job)
+        config = jobs.as_published(job)
         if not (file := next((each.path for each in published(config).files if each.path.name == name), None)):
             raise InputError("No such file was published.")
         if not file.resolve().is_relative_to(Path.cwd().resolve()):

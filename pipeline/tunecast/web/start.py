@@ -78,6 +78,7 @@ class Start(Screen):
                     gr.Textbox(label="Its server", info=f"Empty for this machine. A key goes in `{KEY}`."),
                     gr.Textbox(label="Instruction", info="Such as: Name the team for this ticket."),
                     gr.Textbox(label="Labels", info="If there are any, with commas between"),
+                    gr.Textbox(label="Rows", info="The most to make. Start small: none is asked for twice."),
                 ]
             apply = gr.Button("Apply")
             self.refusal = view()
@@ -165,8 +166,8 @@ class Start(Screen):
                 self.teaching: gr.update(visible=bool(config.teacher)),
             }
             if told := config.teacher:
-                values = told.model, told.url, told.instruction, ", ".join(told.labels)
-                changes |= {box: value or "" for box, value in zip(self.teacher, values, strict=True)}
+                values = told.model, told.url, told.instruction, ", ".join(told.labels), told.rows
+                changes |= {box: str(value or "") for box, value in zip(self.teacher, values, strict=True)}
         yield changes | {self.seen: views.waiting("Reading the rows with the model's tokenizer…")}
         try:
             # The preview fetches the tokenizer, by which the plan then counts.

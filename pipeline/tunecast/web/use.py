@@ -9,10 +9,10 @@ import gradio as gr
 
 from tunecast.commands import ollama
 from tunecast.commands.chat import Talk, Target, open_chat
-from tunecast.config.load import load_config
 from tunecast.report import verdict
 from tunecast.store import output
 from tunecast.store.published import published
+from tunecast.web import jobs
 from tunecast.web.screen import Changes, Screen, command, view, views
 
 Turns = list[tuple[str, dict[str, str]]]
@@ -27,10 +27,12 @@ class Chats:
         self._of: object = None
 
     def talks(self, job: str, quant: str, compare: bool) -> dict[str, Talk]:
-        wanted = job, quant, compare, output.release_in(load_config(job).output)
+        wanted = job, quant, compare, output.release_in(jobs.as_published(job).output)
         if wanted != self._of:
             self.close()
-            self._talks = self._running.enter_context(open_chat(Target.find(job, (), quant), compare=compare))
+            self._talks = self._running.enter_context(
+                open_chat(Target.find(job, jobs.placed(job), quant), compare=compare)
+            )
             self._of = wanted
         return self._talks
 
@@ -50,7 +52,7 @@ class Use(Screen):
         with gr.Row(equal_height=True):
             self.quant = gr.Dropdown(label="File", interactive=True, filterable=False)
             self.beside = gr.Checkbox(True, label="Show the original's answer beside it")
-            afresh = gr.Button("New chat")
+            afresh = gr.Button("New chat", scale=0)
         self.chat, self.turns, self.messages = view(), gr.State([]), gr.State({})
         self.message = gr.Textbox(label="Message", submit_btn="Send")
         self.refusal, self.files = view(), view()
@@ -61,7 +63,7 @@ class Use(Screen):
         self.on(send.click, self.to_ollama, [self.quant], self.sent)
 
     def show(self, job: str) -> Changes:
-        if not output.ledger((config := load_config(job)).output).get("release"):
+        if not output.ledger((config := jobs.as_published(job)).output).get("release"):
             return self.empty("There is no file yet. Start the job on the Run screen, or see there how it ended.")
         result = published(config)
         quants = [file.quant for file in result.whole_files]
@@ -69,7 +71,8 @@ class Use(Screen):
             (file, "download?" + urllib.parse.urlencode({"job": job, "name": file.path.name})) for file in result.files
         ]
         return self.afresh(job, quants[0], True) | {
-            self.standing: views.statements([each for each in verdict.statements(result) if each.word in verdict.BAD]),
+            self.standing: views.behind(jobs.is_behind(job))
+            + views.statements([each for each in verdict.statements(result) if each.word in verdict.BAD]),
             self.quant: gr.update(choices=quants, value=quants[0]),
             self.beside: True,
             self.files: views.files(links, config.output),
@@ -80,7 +83,9 @@ class Use(Screen):
         return {self.chat: self._shown(job, quant, beside, []), self.turns: [], self.messages: {}, self.refusal: ""}
 
     def _shown(self, job: str, quant: str, beside: bool, turns: Turns) -> str:
-        return str(views.chat(turns, command("chat", job, "--quant", quant, *["--compare"] * beside)))
+        return str(
+            views.chat(turns, command("chat", job, *jobs.placed(job), "--quant", quant, *["--compare"] * beside))
+        )
 
     def say(
         self, job: str, quant: str, beside: bool, line: str, turns: Turns, messages: dict[str, Any]
@@ -108,5 +113,5 @@ class Use(Screen):
 
     def to_ollama(self, job: str, quant: str) -> Iterator[Changes]:
         yield {self.sent: views.waiting("Creating the model in Ollama, and checking it there…")}
-        result, name = ollama.create(load_config(job), None, quant)
-        yield {self.sent: views.ollama(result, name, command("ollama", job, "--quant", quant))}
+        result, name = ollama.create(jobs.as_published(job), None, quant)
+        yield {self.sent: views.ollama(result, name, command("ollama", job, *jobs.placed(job), "--quant", quant))}

@@ -36,11 +36,12 @@ class Choices(NamedTuple):
     teacher_url: str | None = None
     instruction: str | None = None
     labels: str | None = None
+    rows: str | None = None
 
     @property
     def of_teacher(self) -> dict[str, str]:
         named = {"model": self.teacher, "url": self.teacher_url, "instruction": self.instruction, "labels": self.labels}
-        return {name: value for name, value in named.items() if value}
+        return {name: value for name, value in (named | {"rows": self.rows}).items() if value}
 
 
 GUESS = Choices()
