@@ -19,7 +19,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tunecast import folders, progress
 from tunecast.outcome import Outcome, StageResult, Statement
-from tunecast.store import files
+from tunecast.store import files, output
 from tunecast.store.hashing import digest
 
 COMMANDS = ("run", "export", "sweep", "teach")
@@ -40,6 +40,8 @@ class Activity(BaseModel):
     arguments: list[str]
     """What follows `tunecast`."""
     overrides: list[str] = []
+    is_redacted: bool = False
+    """Whether an address in those has lost its query or password, so that they cannot be run again."""
     folder: Path = Field(default_factory=Path.cwd)
     pid: int
     began: float
@@ -52,6 +54,8 @@ class Activity(BaseModel):
     error: str | None = None
     verdict: list[Statement] = []
     warnings: list[str] = []
+    release: Any = None
+    """The seal of what it published."""
 
     @classmethod
     def of(cls, config: str | Path, arguments: Sequence[str], pid: int, **more: Any) -> "Activity":
@@ -80,10 +84,6 @@ class Activity(BaseModel):
     @property
     def is_live(self) -> bool:
         return self.state in ("running", "stopping")
-
-    @property
-    def has_published(self) -> bool:
-        return bool(self.ok) and any(each.name == "publish" for each in self.stages)
 
     def _process(self) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error):
@@ -122,8 +122,14 @@ def latest(config: Path) -> Activity | None:
     return max(every(config), key=lambda each: each.is_live, default=None)
 
 
+def is_live(config: Path) -> bool:
+    return any(each.is_live for each in every(config))
+
+
 def start(config: Path, arguments: Sequence[str], folder: Path) -> None:
-    """Starts the command in a session of its own, so that it outlives this process and its terminal."""
+    """Unless the config is at work. The command gets a session of its own, and outlives this process."""
+    if is_live(config):
+        return
     quiet: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     command = [sys.executable, "-P", "-m", "tunecast_flows", *arguments]
     process = subprocess.Popen(command, cwd=folder, start_new_session=True, **quiet)
@@ -138,6 +144,7 @@ class Recorder:
         self, config: str, arguments: Sequence[str], overrides: Sequence[str], stages: Callable[[], list[StageResult]]
     ) -> None:
         self._activity = Activity.of(config, _public(arguments), os.getpid(), overrides=_public(overrides))
+        self._activity.is_redacted = self._activity.arguments != list(arguments)
         self._stages, self._saved = stages, 0.0
         self._bar_began = time.monotonic(), 0
         for path in _folder().glob("*"):
@@ -165,7 +172,8 @@ class Recorder:
 
     def finish(self, outcome: Outcome) -> None:
         told = {name: getattr(outcome, name) for name in ("ok", "error", "stages", "verdict", "warnings")}
-        self._activity.model_copy(update=told | {"bar": None}).save()
+        release = output.release_in(outcome.output) if outcome.ok and outcome.output else None
+        self._activity.model_copy(update=told | {"bar": None, "release": release}).save()
 
     def _save(self) -> None:
         self._activity.stages, self._saved = self._stages(), time.monotonic()

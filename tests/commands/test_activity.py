@@ -17,7 +17,7 @@ def test_a_failure_is_kept_in_the_commands_words_and_without_an_addresses_secret
     job = tiny.write_config(tmp_path, model)
     reply = programs.tunecast("run", job, "train.rank=x", "data.eval=http://127.0.0.1:1/a.csv?key=hush")
     assert (last := ended(job)).state == "failed" and last.error == reply["error"]
-    assert "hush" not in last.path.read_text() and last.overrides[0] == "train.rank=x"
+    assert "hush" not in last.path.read_text() and last.overrides[0] == "train.rank=x" and last.is_redacted
 
 
 def test_a_killed_run_is_told_from_a_live_one(tmp_path, model):

@@ -50,7 +50,7 @@ def test_the_answer_is_replaced_in_any_shape_and_every_other_field_stays(tmp_pat
     job = tiny.write_config(tmp_path, model, data={"train": "rows.jsonl", "prompt": None, "response": None})
     Path("rows.jsonl").write_text(json.dumps(row) + '\n{"question": "Price?", "answer": 1.10}\n"no row"\n')
     assert trained(decide(job, ("rows.jsonl", 1, "", "correct", "four"))) == ["four", "1.10"]
-    first, _, last = Path("tiny-v2.jsonl").read_text().splitlines()
+    first, _, last = Path("corrections/tiny-v2.jsonl").read_text().splitlines()
     assert first.count("3") == json.dumps(row).count("3") - 1 and last == '"no row"'
 
 
@@ -66,6 +66,7 @@ def test_held_out_rows_get_a_file_of_their_own_and_the_training_rows_none(tmp_pa
     "decision, response, said",
     [
         (("train.csv", 2, "Another prompt", "drop"), "{label}", "no such row as train.csv line 2"),
+        (("train.csv", 2, "", "drop", "", "Another answer"), "{label}", "no such row"),
         (("train.csv", 2, "", "keep"), "{label}", "accept, correct or drop, not 'keep'"),
         (("train.csv", 2, "", "correct"), "{label}", "give its answer"),
         (("train.csv", 2, "", "accept"), "{label}", "nothing to write"),
@@ -76,7 +77,7 @@ def test_held_out_rows_get_a_file_of_their_own_and_the_training_rows_none(tmp_pa
 def test_a_decision_that_cannot_be_followed_is_named_and_nothing_is_written(tmp_path, model, decision, response, said):
     with pytest.raises(tunecast.InputError, match=said):
         decide(tiny.write_config(tmp_path, model, data={"response": response}), decision)
-    assert not list(tmp_path.glob("*-v2*"))
+    assert not list(tmp_path.rglob("*-v2*"))
 
 
 def test_a_teachers_corrected_rows_stay_model_labelled_and_it_is_asked_no_more(tmp_path, model):
@@ -84,4 +85,4 @@ def test_a_teachers_corrected_rows_stay_model_labelled_and_it_is_asked_no_more(t
         tunecast.teach(job := teachers.write_config(tmp_path, model, server.url))
     config = decide(job, ("model-labelled.jsonl", 1, tiny.ROWS[0][0], "correct", "other"))
     assert trained(config)[:2] == ["other", tiny.ROWS[1][1]] and not load_config(config).makes_rows
-    assert Path("tiny-v2.jsonl").read_text().count("model_labelled_by") == len(tiny.ROWS)
+    assert Path("corrections/tiny-v2.jsonl").read_text().count("model_labelled_by") == len(tiny.ROWS)

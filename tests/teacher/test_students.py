@@ -42,6 +42,8 @@ def test_the_verdict_says_what_was_measured_and_export_needs_neither_teacher_nor
     tunecast.teach(job, output="rows.jsonl")
     reused = tunecast.run(job, ["teacher=", "data.train=rows.jsonl", "data.prompt="], until="reference")
     assert about(reused, "teacher") == about(result, "teacher")
+    on_truth = tunecast.run(job, ["teacher=", "data.train=rows.jsonl", *truth], until="reference")
+    assert "has model-labelled rows, by big:70b" in about(on_truth, "teacher")
     assert programs.tunecast("cache", "gc")["ok"]
     (tmp_path / "inputs.csv").unlink()
     executed.clear()

@@ -58,7 +58,7 @@ def test_from_a_csv_to_a_chat_through_a_bad_file_a_correction_a_reload_a_stop_an
             sees(tab, "0 accepted, 1 corrected")
             press(tab, "Write the corrected rows")
             sees(tab, "Corrected 1 row(s)")
-            written = map(json.loads, (tmp_path / "tickets-v2.jsonl").read_text().splitlines())
+            written = map(json.loads, (tmp_path / "corrections" / "tickets-v2.jsonl").read_text().splitlines())
             assert {"text": asked, "team": right, "region": "east"} in written
             assert table.read_bytes() == (tmp_path / "data" / "tickets.csv").read_bytes() == before
 

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import shutil
 import sys
 import types
 import urllib.parse
@@ -10,10 +11,12 @@ import urllib.parse
 import psutil
 import pytest
 import requests
+from kit import programs
 
 import tunecast
 from tunecast.commands.init import short_list
 from tunecast.stages import resources
+from tunecast.web import jobs
 
 
 @contextlib.contextmanager
@@ -53,6 +56,14 @@ def test_it_serves_only_published_files_of_its_own_folder(job, tmp_path, monkeyp
         (inner / "tiny.yaml").write_text(json.dumps(json.loads(job.read_text()) | {"output": "../out"}, indent=1))
         monkeypatch.chdir(inner)
         assert "no file from outside" in download().text
+
+
+def test_a_job_is_not_shown_another_jobs_release_as_its_own(job):
+    shutil.copy(job, "other.yaml")
+    assert "may be from tiny.yaml" in jobs.caveat("other.yaml")
+    assert programs.tunecast("run", "tiny.yaml", "--no-prefect")["ok"] and not jobs.caveat("tiny.yaml")
+    tunecast.run("other.yaml", ["name=tiny", "export.temperature=0.5"])
+    assert "another job has published since" in jobs.caveat("tiny.yaml")
 
 
 def test_an_upload_over_the_limit_is_refused_before_any_of_it_is_sent():

@@ -1,6 +1,7 @@
 """`tunecast correct`: writes the rows as the user's decisions leave them, and a config that trains on those."""
 
 import collections
+import glob
 import itertools
 import json
 import os
@@ -23,9 +24,11 @@ from tunecast.errors import InputError
 from tunecast.sources import tables
 from tunecast.store.artifacts import Store
 
-NO_RETRIEVAL = (
-    "Corrected rows are not tied to the documents, so their verdict has no yardstick of retrieval. A run of the first "
-    "config has that."
+FOLDER = "corrections"
+"""Beside the config, where no pattern such as `*.jsonl` takes the new rows for the first job's."""
+NO_YARDSTICKS = (
+    "Corrected rows are no longer tied to their teacher, so the verdict does not score it, or retrieval from "
+    "documents. A run of the first config does."
 )
 
 
@@ -45,15 +48,17 @@ def correct(source: Path, table: str, target: Path | None) -> tuple[Path, list[s
     counts = collections.Counter(each.decision for each in met)
     said = [f"Corrected {counts['correct']:,} row(s), dropped {counts['drop']:,}, and accepted {counts['accept']:,}."]
     files = {
-        target.with_name(f"{target.stem}{ending}.jsonl"): (holder, key, rows) for ending, holder, key, rows in changed
+        target.parent / FOLDER / f"{target.stem}{ending}.jsonl": (holder, key, rows)
+        for ending, holder, key, rows in changed
     }
     if taken := [file for file in files if file.exists()]:
         raise InputError(f"{taken[0]} is there already. Name another config with -o.")
     for file, (holder, key, rows) in files.items():
+        file.parent.mkdir(exist_ok=True)
         file.write_text(rows, encoding="utf-8", errors="backslashreplace")
-        holder[key] = file.name
+        holder[key] = f"{FOLDER}/{file.name}"
     if config.teacher and config.makes_rows and "" in (ending for ending, *_ in changed):
-        said += [NO_RETRIEVAL] * bool(config.teacher.documents)
+        said += [NO_YARDSTICKS] * bool(config.teacher.documents or config.data.eval)
         for key in ("inputs", "documents", "rows"):
             settings["teacher"].pop(key, None)
         if not config.data.response:
@@ -91,7 +96,10 @@ def _require_one_row_each(decided: Decisions, met: list[Decision]) -> None:
     counts = collections.Counter(met)
     for each in (each for each in decided.values() if each.decision != "accept"):
         if not counts[each]:
-            raise InputError(f"The job has no such row as {each.place}. If the file has changed, audit it again.")
+            raise InputError(
+                f"The job has no such row as {each.place}, with that prompt and answer. "
+                "If its file or its columns have changed, decide again."
+            )
         if counts[each] > 1:
             raise InputError(f"{each.place} names {counts[each]} rows. Give the row's prompt, or a line to each row.")
 
@@ -99,7 +107,11 @@ def _require_one_row_each(decided: Decisions, met: list[Decision]) -> None:
 def _next_name(source: Path) -> Path:
     stem = re.sub(r"-v\d+$", "", source.stem)
     names = (source.with_name(f"{stem}-v{number}.yaml") for number in itertools.count(2))
-    return next(each for each in names if not each.exists() and not each.with_suffix(".jsonl").exists())
+    return next(
+        each
+        for each in names
+        if not each.exists() and not any(each.parent.glob(f"{FOLDER}/{glob.escape(each.stem)}.*"))
+    )
 
 
 class _AsTyped(yaml.SafeDumper):

@@ -1,6 +1,7 @@
 """A user's decisions on rows, to accept, correct or drop each, and the rows as they then are."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from tunecast.data.readers.json_rows import Number
 from tunecast.data.rows import recognised
 from tunecast.data.text_rows import Dataset, TextRow, text_row
 from tunecast.errors import InputError
+from tunecast.outcome import AuditFinding
 from tunecast.sources.tables import DataFile
 
 DECISIONS = ("accept", "correct", "drop")
@@ -25,22 +27,27 @@ class Decision(NamedTuple):
     """If it is given, the row must still have it."""
     decision: str
     correction: str = ""
+    answer: str = ""
+    """Likewise."""
 
     @property
     def place(self) -> str:
         return f"{self.file} line {self.line}"
 
     def save(self, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
         with path.open("a", encoding="utf-8") as file:
             print(json.dumps(self._asdict()), file=file)
 
 
-Decisions = dict[tuple[str, int, str], Decision]
+Key = tuple[str, int, str, str]
+Decisions = dict[Key, Decision]
 
 
-def key(row: TextRow | Decision) -> tuple[str, int, str]:
-    """A spreadsheet may have put an apostrophe before the prompt, or changed its line ends."""
-    return row.file, row.line, " ".join(row.prompt.split()).lstrip("'").strip()
+def key(row: TextRow | Decision | AuditFinding) -> Key:
+    """A spreadsheet may have put an apostrophe before a text, or changed its line ends."""
+    prompt, answer = (" ".join(text.split()).lstrip("'").strip() for text in (row.prompt, row.answer or ""))
+    return row.file, row.line, prompt, answer
 
 
 def read(source: DataFile) -> Decisions:
@@ -61,14 +68,14 @@ def read(source: DataFile) -> Decisions:
         answer = said["correction"] or said["suggestion"].removeprefix("'")
         if word == "correct" and not answer:
             raise InputError(f"{place}: to correct the row, give its answer in the column correction.")
-        made = Decision(said["file"], int(float(said["line"])), said["prompt"], word, answer)
+        made = Decision(said["file"], int(float(said["line"])), said["prompt"], word, answer, said["answer"])
         found[key(made)] = made
     return found
 
 
 def applied(dataset: Dataset, source: DataFile, decisions: Decisions, met: list[Decision]) -> Iterator[Any]:
     """The file's rows, with every field that they had. The decisions that were used are added to `met`."""
-    shapes, lines = dataset.shapes, {line for file, line, _ in decisions if file == source.label}
+    shapes, lines = dataset.shapes, {line for file, line, *_ in decisions if file == source.label}
 
     def as_read(cells: Any) -> TextRow | None:
         with contextlib.suppress(InputError):
@@ -79,7 +86,9 @@ def applied(dataset: Dataset, source: DataFile, decisions: Decisions, met: list[
         if isinstance(cells, dict):
             cells = {name: value.text if isinstance(value, Number) else value for name, value in cells.items()}
         row = as_read(cells) if line in lines else None
-        decided = row and decisions.get(key(row)) or decisions.get((source.label, line, ""))
+        prompt, answer = key(row)[2:] if row else ("", "")
+        keys = itertools.product([source.label], [line], (prompt, ""), (answer, ""))
+        decided = next((decisions[each] for each in keys if each in decisions), None)
         met += filter(None, [decided])
         if decided and decided.decision == "correct":
             if row and _is_object(row.answer or "") and not _is_object(decided.correction):

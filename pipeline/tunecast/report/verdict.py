@@ -136,8 +136,8 @@ def on_raw_text(statement: Statement) -> None:
     statement.text += " Raw text teaches its wording, and not how to answer questions about it."
 
 
-def on_teacher(result: Verdict, labelled_by: str) -> list[Statement]:
-    """`labelled_by` names the teacher of the held-out rows, if they have one."""
+def on_teacher(result: Verdict, labelled_by: str, trained_by: str) -> list[Statement]:
+    """The last two name the teacher of the held-out and of the training rows, if they have one."""
     compared, advice = result.against.get("teacher", []), []
     if labelled_by:
         text = "These scores measure agreement with the teacher, not truth: "
@@ -146,6 +146,8 @@ def on_teacher(result: Verdict, labelled_by: str) -> list[Statement]:
     elif made := result.teaching:
         text = f"Its training has {made.rows:,} model-labelled rows, by {made.teacher}."
         text += f" On data.eval it has {brief(compared, 'for the teacher')}." if compared else ""
+    elif trained_by:
+        text = f"Its training has model-labelled rows, by {trained_by[:100]}."
     else:
         return []
     detail = _sentence(stated(compared, "for the teacher"))

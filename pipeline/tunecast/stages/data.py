@@ -67,6 +67,8 @@ class DataFacts(Facts):
     """The lines of `validation.jsonl`."""
     labelled_by: str = ""
     """The teacher of the held-out rows, if any of them is model-labelled."""
+    trained_by: str = ""
+    """Likewise of the training rows."""
 
 
 Data = Made[DataFacts]
@@ -238,6 +240,7 @@ class PrepareRows:
             turns=len(turns),
             reading=READING,
             labelled_by=held_out.labelled_by,
+            trained_by=stand_ins.labelled_by,
             validation=min(MAX_SAMPLES, validation.count),
             warnings=walk.warnings(),
         )

@@ -12,8 +12,10 @@ from tunecast import activity
 from tunecast.commands.teach import with_made_rows
 from tunecast.config.load import MAX_CONFIG_BYTES, load_config
 from tunecast.config.schema import Config
+from tunecast.errors import InputError
 from tunecast.sources import tables
 from tunecast.stages.publish.about import CONFIG
+from tunecast.store import output
 from tunecast.store.artifacts import Store
 
 UPLOADS = Path("data")
@@ -44,10 +46,20 @@ def as_published(job: str) -> Config:
     return load_config(job, placed(job))
 
 
-def is_behind(job: str) -> bool:
-    """Whether its last run has published nothing, so that its output folder holds an earlier one's files."""
-    last = activity.latest(Path(job))
-    return bool(last and last.arguments[0] != "teach" and not last.has_published)
+def caveat(job: str) -> str:
+    """Why what its output folder holds may not be what the job's last run made."""
+    last, folder = activity.latest(Path(job)), as_published(job).output
+    if last and last.arguments[0] != "teach":
+        if not last.release:
+            return "The last run has published nothing, so this is from an earlier one. The Run screen says why."
+        if last.release == output.release_in(folder):
+            return ""
+        return "This is not what the job's last run published. It was restored, or another job has published since."
+    for other in (each for each in listed() if each != job):
+        with contextlib.suppress(InputError):
+            if as_published(other).output == folder:
+                return f"No run of this job is known, so this may be from {other}, which has the same output folder."
+    return ""
 
 
 def version(job: str) -> tuple[str, ...]:

@@ -70,7 +70,7 @@ class Results(Screen):
             counts = collections.Counter(row.expected for row in _wrong(result) if text.shipped(result)[1].by_label)
             labels = [(f"{label} ({count})", label) for label, count in counts.most_common()]
             changes |= self.turn(job, ANY) | {
-                self.report: str(views.behind(jobs.is_behind(job))) + str(page.fragment(result))
+                self.report: str(views.caveat(jobs.caveat(job))) + str(page.fragment(result))
             }
             changes[self.label] = gr.update(choices=[("Any", ANY), *labels], value=ANY, visible=bool(labels))
         else:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,18 +12,18 @@ import gradio as gr
 
 from tunecast import activity, api
 from tunecast.commands.audit import audit_config
-from tunecast.commands.correct import correct
+from tunecast.commands.correct import FOLDER, correct
 from tunecast.commands.teach import awaits_teacher
 from tunecast.config.load import load_config
 from tunecast.config.sections import Source
 from tunecast.data import decisions
-from tunecast.data.decisions import Decision, key
+from tunecast.data.decisions import Decision, Key, key
+from tunecast.data.readers import files as readers
 from tunecast.data.text_rows import TextRow
 from tunecast.errors import InputError
 from tunecast.evaluation.task import WHOLE
 from tunecast.outcome import AuditFinding
 from tunecast.sources import tables
-from tunecast.stages.teach import ROWS
 from tunecast.store.artifacts import Store
 from tunecast.web import jobs
 from tunecast.web.screen import Changes, Frame, Screen, command, view, views
@@ -41,18 +42,21 @@ KINDS = {
 
 class Audited:
     def __init__(self, job: str) -> None:
-        audit = audit_config(jobs.with_rows(job))
+        audit = audit_config(config := jobs.with_rows(job))
         self.summary, self.labels = audit.summary, sorted(audit.task.labels.get(WHOLE, ()))
-        self.findings = collections.defaultdict[tuple[str, int, str], list[AuditFinding]](list)
-        rows, kinds = (
-            {(each.file, each.line, each.prompt): each for each in audit.rows},
-            dict[str, dict[TextRow, None]](),
-        )
+        self.by_key, self.findings = {key(row): row for row in audit.rows}, dict[Key, list[AuditFinding]]()
+        kinds = collections.defaultdict[str, dict[TextRow, None]](dict)
         for each in audit.findings:
-            self.findings[key(row := rows[each.file, each.line, each.prompt])].append(each)
-            kinds.setdefault(each.kind, {})[row] = None
+            self.findings.setdefault(key(each), []).append(each)
+            kinds[each.kind][self.by_key[key(each)]] = None
+        self.made = {
+            (file.label, line)
+            for file in tables.resolve(config.data.train, "train", Store(), fetch=True)
+            for line, cells in (readers.read(file, bool) if ".json" in file.ending else ())
+            if isinstance(cells, dict) and cells.get("model_labelled_by")
+        }
         found = {kind: list(own) for kind, own in kinds.items()}
-        found |= {"made": [row for row in audit.rows if row.file == ROWS], "all": audit.rows}
+        found |= {"made": [row for row in audit.rows if row[:2] in self.made], "all": audit.rows}
         self.rows = {kind: found[kind] for kind in KINDS if found.get(kind)}
 
     def offered(self, row: TextRow, made: Decision | None) -> str:
@@ -61,7 +65,7 @@ class Audited:
         return (made and made.correction) or next(suggested, row.answer) or ""
 
     def view(self, row: TextRow, hint: str = "") -> str:
-        return str(views.row(row, self.findings.get(key(row), []), row.file == ROWS, hint))
+        return str(views.row(row, self.findings.get(key(row), []), row[:2] in self.made, hint))
 
 
 @functools.lru_cache(2)
@@ -70,7 +74,7 @@ def _audited(job: str, version: tuple[str, ...]) -> Audited:
 
 
 def _file(job: str) -> Path:
-    return Path(job).with_name(f"{Path(job).stem}-decisions.jsonl")
+    return Path(job).parent / FOLDER / f"{Path(job).stem}-decisions.jsonl"
 
 
 def _decided(job: str) -> decisions.Decisions:
@@ -87,7 +91,9 @@ class Rows(Screen):
         self.on(self.teach.click, self.ask)
 
     def lay_out(self) -> None:
-        self.summary, self.shown, self.at = view(), gr.State([]), gr.State(0)
+        self.summary, self.at = view(), gr.State(0)
+        # The browser's copy tells which rows were on the screen at a click, and the server's which are there now.
+        self.clicked_on, self.shown = gr.Textbox(visible="hidden"), gr.State("")
         with gr.Row():
             self.kind = gr.Dropdown(label="Show", interactive=True, filterable=False)
             self.words = gr.Textbox(label="With these words, or this label", submit_btn="Find", max_lines=1)
@@ -104,23 +110,30 @@ class Rows(Screen):
             self.lines.append(line)
         with gr.Row(equal_height=True):
             self.earlier, self.count, self.later = gr.Button("Previous"), view(), gr.Button("Next")
-        self.tally, write = view(), gr.Button("Write the corrected rows", variant="primary")
+        self.tally, self.forget = view(), gr.Button("Forget those that match no row", visible=False)
+        write = gr.Button("Write the corrected rows", variant="primary")
 
         asked = [self.kind, self.words]
         self.on([self.kind.change, self.words.submit], self.turn, asked)
         for button, by in ((self.earlier, -1), (self.later, 1)):
             self.on(button.click, functools.partial(self.turn, by=by), [*asked, self.at])
         for at, (choice, label, answer) in enumerate(zip(self.choices, self.labels, self.answers, strict=True)):
-            given, every_one = [self.shown, label, answer], {"trigger_mode": "multiple", "concurrency_id": "decide"}
+            given, every_one = (
+                [self.clicked_on, self.shown, label, answer],
+                {"trigger_mode": "multiple", "concurrency_id": "decide"},
+            )
             self.on(choice.input, functools.partial(self.decide, at), [*given, choice], self.tally, **every_one)
             self.on([label.input, answer.blur], functools.partial(self.decide, at), given, self.tally, **every_one)
+        self.on(self.forget.click, self.forget_stale, notice=self.tally, concurrency_id="decide")
         self.on(write.click, self.write, notice=self.tally, concurrency_id="decide")
 
     def show(self, job: str) -> Iterator[Changes]:
         config, hidden = load_config(job), {self.teach: gr.update(visible=False), self.body: gr.update(visible=False)}
         if not config.has_rows:
             yield hidden | self.empty("This job exports a model as it is, and has no rows. Go on to Run.")
-        elif awaits_teacher(config):
+        elif (is_waiting := awaits_teacher(config)) and activity.is_live(Path(job)):
+            yield hidden | self.empty("The teacher is at work. The Run screen shows how far it is.")
+        elif is_waiting:
             told = views.to_be_taught(api.plan(job), command("teach", job))
             yield hidden | {self.notice: told, self.teach: gr.update(visible=True)}
         else:
@@ -151,33 +164,49 @@ class Rows(Screen):
                 self.labels[place]: gr.update(choices=labels, value=answer if labels else None, visible=bool(labels)),
                 self.answers[place]: gr.update(value=answer, visible=not labels and row.answer is not None),
             }
-        return changes | {
-            self.shown: shown,
-            self.at: at,
-            self.count: views.count(first, len(shown), len(rows)),
-            self.earlier: gr.update(interactive=at > 0),
-            self.later: gr.update(interactive=at < last),
-            self.tally: self._tally(job),
-        }
+        return (
+            changes
+            | {
+                **dict.fromkeys((self.clicked_on, self.shown), json.dumps(list(map(key, shown)))),
+                self.at: at,
+                self.count: views.count(first, len(shown), len(rows)),
+                self.earlier: gr.update(interactive=at > 0),
+                self.later: gr.update(interactive=at < last),
+            }
+            | self._tally(job)
+        )
 
     def decide(
-        self, at: int, job: str, shown: list[TextRow], label: str | None, text: str, choice: Any = None
+        self, at: int, job: str, clicked_on: str, shown: str, label: str | None, text: str, choice: Any = None
     ) -> Changes:
         """With no `choice`, the box was edited, or only passed through."""
-        found, row, answer = _audited(job, jobs.version(job)), shown[at], (label or text).strip()
+        found, answer = _audited(job, jobs.version(job)), (label or text).strip()
+        if not (row := found.by_key.get(tuple(json.loads(clicked_on)[at]))):
+            raise InputError("The rows have changed. Reload the page.")
         was, is_changed = _decided(job).get(key(row)), answer.split() not in ([], (row.answer or "").split())
         if not choice and answer.split() == found.offered(row, was).split():
             return {}
-        if choice == "correct" and not is_changed:
-            hint = "Put the correct answer in the box first."
-            return {self.choices[at]: was and was.decision, self.texts[at]: found.view(row, hint)}
-        choice = choice or ("correct" if is_changed else "accept")
-        Decision(row.file, row.line, row.prompt, choice, answer).save(_file(job))
-        return {self.choices[at]: choice, self.texts[at]: found.view(row), self.tally: self._tally(job)}
+        hint = "Put the correct answer in the box first." * (choice == "correct" and not is_changed)
+        if not hint:
+            choice = choice or ("correct" if is_changed else "accept")
+            (was := Decision(row.file, row.line, row.prompt, choice, answer, row.answer or "")).save(_file(job))
+        in_place = {self.choices[at]: was and was.decision, self.texts[at]: found.view(row, hint)}
+        return (in_place if clicked_on == shown else {}) | self._tally(job)
 
-    def _tally(self, job: str) -> str:
-        counts = collections.Counter(each.decision for each in _decided(job).values())
-        return str(views.tally(counts, _file(job), command("correct", job, _file(job))))
+    def _tally(self, job: str) -> Changes:
+        rows = _audited(job, jobs.version(job)).by_key
+        counts = collections.Counter(each.decision if at in rows else "stale" for at, each in _decided(job).items())
+        return {
+            self.tally: views.tally(counts, _file(job), command("correct", job, _file(job))),
+            self.forget: gr.update(visible=bool(counts["stale"])),
+        }
+
+    def forget_stale(self, job: str) -> Changes:
+        rows, decided = _audited(job, jobs.version(job)).by_key, _decided(job)
+        _file(job).replace(_file(job).with_suffix(".earlier"))
+        for each in (each for at, each in decided.items() if at in rows):
+            each.save(_file(job))
+        return self._tally(job)
 
     def write(self, job: str) -> Changes:
         if not _file(job).exists():

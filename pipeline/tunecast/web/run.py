@@ -20,11 +20,13 @@ class Run(Screen):
         self.settings = gr.Textbox(
             label="Other settings for this run", placeholder="train.epochs=4 export.quants=[Q8_0]", max_lines=1
         )
+        self.to_start = view()
         with gr.Row():
             self.begin = gr.Button("Start the run", variant="primary")
             self.resume, self.halt = gr.Button("Resume", variant="primary"), gr.Button("Stop", variant="stop")
             self.onward = gr.Button("See the results", variant="primary")
         self.refusal, self.status, self.shown = view(), view(), gr.State("")
+        self.on(self.settings.input, self.typed, [self.settings], outputs=[self.to_start], trigger_mode="always_last")
         self.on(self.begin.click, self.start, [self.settings], self.refusal, concurrency_id="start")
         self.on(self.resume.click, self.again, notice=self.refusal, concurrency_id="start")
         self.on(self.halt.click, self.stop, notice=self.refusal)
@@ -36,8 +38,12 @@ class Run(Screen):
 
     def show(self, job: str) -> Changes:
         last = activity.latest(Path(job))
-        told = {self.settings: shlex.join(last.overrides) if last else "", self.refusal: ""}
+        settings = shlex.join(last.overrides) if last and not last.is_redacted else ""
+        told = {self.settings: settings, self.refusal: ""} | self.typed(job, settings)
         return self._status(job) | told | {self.about: views.about(job, Path(job).is_file() and _remarks(job))}
+
+    def typed(self, job: str, settings: str) -> Changes:
+        return {self.to_start: views.to_start(f"{command('run', job)} {settings}".strip())}
 
     def tick(self, job: str | None, shown: str) -> Changes:
         changes = self._status(job) if job else {}
@@ -46,9 +52,9 @@ class Run(Screen):
     def _status(self, job: str) -> Changes:
         last = activity.latest(Path(job))
         state, is_live = last and last.state, bool(last and last.is_live)
-        status = str(views.activity(last, state, command(*(last.arguments if last else ["run", job]))))
-        can_resume = state in ("stopped", "killed", "failed")
-        has_results = bool(last and last.has_published)
+        status = str(views.activity(last, state, last and command(*last.arguments)))
+        can_resume = bool(last and state in ("stopped", "killed", "failed") and not last.is_redacted)
+        has_results = bool(last and last.release)
         return {
             self.status: status,
             self.shown: status,
@@ -72,10 +78,9 @@ class Run(Screen):
         return self._launch(job, last.arguments, last.folder)
 
     def _launch(self, job: str, arguments: list[str], folder: Path) -> Changes:
-        if not any(each.is_live for each in activity.every(Path(job))):
-            # A chat's servers hold memory that the training may need.
-            use.chats.close()
-            activity.start(Path(job), arguments, folder)
+        # A chat's servers hold memory that the training may need.
+        use.chats.close()
+        activity.start(Path(job), arguments, folder)
         return self._status(job) | {self.refusal: ""}
 
     def stop(self, job: str) -> Changes:

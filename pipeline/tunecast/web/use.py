@@ -71,7 +71,7 @@ class Use(Screen):
             (file, "download?" + urllib.parse.urlencode({"job": job, "name": file.path.name})) for file in result.files
         ]
         return self.afresh(job, quants[0], True) | {
-            self.standing: views.behind(jobs.is_behind(job))
+            self.standing: views.caveat(jobs.caveat(job))
             + views.statements([each for each in verdict.statements(result) if each.word in verdict.BAD]),
             self.quant: gr.update(choices=quants, value=quants[0]),
             self.beside: True,
