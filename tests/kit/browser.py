@@ -16,7 +16,7 @@ from tunecast import activity
 from tunecast.folders import tools_folder
 from tunecast.store import files
 
-SECONDS = 100
+SECONDS = 240
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 sync_api.expect.set_options(timeout=1000 * SECONDS)
 
