@@ -85,13 +85,10 @@ class Screen:
         if not job:
             yield self.without_a_job()
             return
-        yield {self.notice: views.waiting(f"Reading {job}…")}
-        try:
-            for changes in _each(self.show(job)):
-                yield {self.notice: "", self.body: gr.update(visible=True)} | changes
-        except TunecastError:
-            yield {self.body: gr.update(visible=False)}
-            raise
+        # What is there may be another job's.
+        yield {self.notice: views.waiting(f"Reading {job}…"), self.body: gr.update(visible=False)}
+        for changes in _each(self.show(job)):
+            yield {self.notice: "", self.body: gr.update(visible=True)} | changes
 
 
 def _each(made: Any) -> Iterator[Changes]:
