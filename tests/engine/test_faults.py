@@ -1,5 +1,6 @@
 """A run is struck at some moment. It loses no finished stage, publishes no wrong file, and the same command ends it."""
 
+import json
 import os
 import random
 import shutil
@@ -34,12 +35,15 @@ def made(folder):
 def manifests(store):
     """With a teacher's replies, which would be written anew if they were asked for again."""
     kept = {path: path.read_bytes() for path in store.glob("artifacts/*/*/manifest.json")}
+    if faults.command_for(store.parent / "tiny.yaml") == "sweep":
+        # A trial frees its scratch files, and the winner's are made again, with the same bytes.
+        kept |= {path: read["outputs"] for path, text in kept.items() if (read := json.loads(text))["scratch"]}
     return kept | {path: path.stat().st_mtime_ns for path in store.glob("teachers/*/*/*.json")}
 
 
 def strike_and_finish(unbroken, folder, stage, fraction, way="kill", prefect=False):
     """Strikes when `fraction` of the stage has passed. The stages before it are taken from the unbroken run."""
-    later_notes = shutil.ignore_patterns("out", "releases", "runs", "sweeps", "teacher", "teachers")
+    later_notes = shutil.ignore_patterns("out", "releases", "runs", "checkpoints", "sweeps", "teacher", "teachers")
     shutil.copytree(unbroken, folder, ignore=later_notes, dirs_exist_ok=True)
     store, mark = folder / "store", uuid.uuid4().hex
     for later in (each for each in made(folder) if each.created >= stage.created):

@@ -42,9 +42,14 @@ def execute(source: ConfigSource, overrides: Sequence[str], request: Request, ki
         else:
             progress.say(str(error))
     except OSError as error:
-        place = error.filename or (run.store.root if run else "The store")
-        result.fail(f"{place}: {error.strerror or error}. Finished stages are kept.")
+        result.fail(explained(error, run.store if run else None))
     if run and run.works and result.exit_status == 1 and not request.only_cached:
         with contextlib.suppress(OSError), files.lock(folder := run.store.root / "reports" / run.config.name):
             result.report = page.write(result, folder)
     return result
+
+
+def explained(error: OSError, store: Store | None) -> str:
+    """A failed write names no file."""
+    place = error.filename or (store.root if store else "The store")
+    return f"{place}: {error.strerror or error}. Finished stages are kept."

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tunecast import progress
 from tunecast.commands import teach
-from tunecast.commands.run import execute
+from tunecast.commands.run import execute, explained
 from tunecast.commands.sweep import space as spaces
 from tunecast.commands.sweep.study import Study
 from tunecast.commands.sweep.trials import Note
@@ -49,7 +49,7 @@ class Sweep:
 
 
 def sweep(asked: Sweep, run_trial: RunTrial, request: Request) -> Result:
-    result = Result()
+    result, search = Result(), None
     try:
         search = _Search(asked, run_trial)
         result.name = search.config.name
@@ -60,6 +60,9 @@ def sweep(asked: Sweep, run_trial: RunTrial, request: Request) -> Result:
         result.best, shared = search.winner(), search.shared
     except TunecastError as error:
         result.fail(str(error), error.exit_status)
+        return result
+    except OSError as error:
+        result.fail(explained(error, search.store if search else None))
         return result
     chosen = [*shared, *spaces.overrides(search.texts_of(result.best))]
     progress.say(f"Trial {result.best.number} is chosen: {shlex.join(chosen)}")
