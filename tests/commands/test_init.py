@@ -175,3 +175,14 @@ def test_a_config_that_cannot_be_carried_over_is_refused_and_nothing_is_written(
 def test_a_peers_setting_gets_our_name(theirs, ours):
     with pytest.raises(tunecast.InputError, match=f"Did you mean {ours}"):
         load_config({"model": "a/b", "data": {"train": "a.csv"}, "train": {theirs: 1}})
+
+
+def test_chosen_columns_take_the_place_of_the_guess_and_a_prompt_alone_gets_a_teacher(tmp_path, model):
+    table = tiny.write_table(tmp_path / "rows.csv")
+    asked = ["init", table, "--model", model, "--prompt", "{label}"]
+    data = load_config(programs.tunecast(*asked, "--response", "{text}")["config"]).data
+    assert (data.prompt, data.response) == ("{label}", "{text}")
+    told = ["--instruction", 'Say: "no" # twice', "--labels", "a, b", "--rows", "7", "-o", "taught.yaml"]
+    teacher = load_config(programs.tunecast(*asked, *told)["config"]).teacher
+    assert (teacher.instruction, teacher.labels, teacher.rows) == (told[1], ["a", "b"], 7)
+    assert "These rows have answers" in programs.tunecast("init", table, "--labels", "a,b", "-o", "x.yaml")["error"]

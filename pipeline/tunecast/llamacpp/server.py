@@ -163,13 +163,14 @@ def serve(
     command += ["-c", context * server.slots, "-np", server.slots, "--threads-http", server.slots + 2]
     # llama.cpp's threads spin while they wait, so more of them than there are free cores slows it many times over.
     command += ["-t", threads] if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() else []
-    # With one cache for all slots, their tokens go through the weights together, which is what reaches BLAS.
-    command += ["--kv-unified", "--jinja", "--no-webui", "--offline", "--cache-ram", 0, *options]
+    command += ["--jinja", "--no-webui", "--offline", "--cache-ram", 0, *options]
     command += projector.options if projector else []
     server.projector = projector
     # llama.cpp 9222 aborts when it is asked again what a recurrent layer has just read, as it cannot take a token back.
     with contextlib.suppress(TunecastError):
         server.reuses_prompts = not any(map(_RECURRENT.search, headers.read(model).fields))
+    # With one cache for all slots, their tokens go through the weights together, which is what reaches BLAS.
+    command += ["--kv-unified"]
     env = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_")}
     env["LLAMA_MEDIA_MARKER"] = MARKER
     env |= {"LLAMA_API_KEY": server.key, "GGML_NO_BACKTRACE": "1"}

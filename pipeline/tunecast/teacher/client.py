@@ -104,9 +104,7 @@ class Teacher:
         with contextlib.ExitStack() as running:
             if self.gguf:
                 longest = min(LONGEST, 2 * max(each.tokens for each in questions) + settings.max_tokens)
-                slots, log = min(settings.at_once, len(questions)), self.store.log("teacher")
-                # In one cache for all, each token that is written would attend over every other request too.
-                serving = self.gguf().serve(log, longest, slots, *["--no-kv-unified"] * (not questions[0].labels))
+                serving = self.gguf().serve(self.store.log("teacher"), longest, min(settings.at_once, len(questions)))
                 server = running.enter_context(serving)
                 found = Connection(f"http://127.0.0.1:{server.port}/v1", self.name, server.key, 1e6, is_ours=True)
             else:
