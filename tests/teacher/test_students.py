@@ -77,6 +77,9 @@ def test_documents_are_held_against_the_original_with_the_best_passage(tmp_path,
         )
         result = tunecast.run(job, until="reference")
     assert result.against["retrieval"] and result.models["retrieval"].rows == result.models["trained"].rows
+    tunecast.teach(job, output="rows.jsonl")
+    alone = tunecast.run(job, ["teacher=", "data.train=rows.jsonl"], until="reference")
+    assert "not held against searching" in about(alone, "retrieval")
     [rows] = store.glob("artifacts/retrieve/*/files/rows.jsonl")
     for row in map(json.loads, rows.read_text().splitlines()):
         assert row["messages"][0]["content"][8:-1] + " is kept" in row["prompt"].lower()

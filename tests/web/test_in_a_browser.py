@@ -151,8 +151,6 @@ def test_inputs_with_no_answers_get_a_teacher_whose_rows_can_be_dropped(tmp_path
         press(tab, "Start", "tab")
         sees(tab, "Teacher's tokens")
         tab.get_by_role("textbox", name="Its server").fill(teacher.url)
-        press(tab, "Apply")
-        sees(tab, f"{teacher.url} --instruction")
         press(tab, "Check the rows")
         press(tab, "Ask the teacher")
         sees(tab, "Read the teacher's rows")

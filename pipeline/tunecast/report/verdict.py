@@ -154,6 +154,13 @@ def on_teacher(result: Verdict, labelled_by: str, trained_by: str) -> list[State
     return [Statement(about="teacher", word="model-labelled", text=text, detail=detail, advice=advice)]
 
 
+NO_RETRIEVAL = Statement(
+    about="retrieval",
+    word="unmeasured",
+    text="It was not held against searching the documents, which is often better. With teacher.documents it is.",
+)
+
+
 def on_pruning(found: Pruning) -> Statement:
     kept = [f"{len(found.layers)} of its {found.layers_before} layers"] * (len(found.layers) < found.layers_before)
     kept += [f"{found.tokens:,} of its {found.tokens_before:,} tokens"] * (found.tokens < found.tokens_before)

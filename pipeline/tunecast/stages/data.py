@@ -69,6 +69,8 @@ class DataFacts(Facts):
     """The teacher of the held-out rows, if any of them is model-labelled."""
     trained_by: str = ""
     """Likewise of the training rows."""
+    from_documents: bool = False
+    """Whether a teacher wrote some of those from a passage."""
 
 
 Data = Made[DataFacts]
@@ -159,13 +161,13 @@ class Shuffled:
 
     def __init__(self, size: int) -> None:
         self._size, self._heap = size, list[tuple[int, int, str]]()
-        self.count, self.labelled_by = 0, ""
+        self.count, self.labelled_by, self.from_documents = 0, "", False
 
     def add(self, row: Row) -> None:
         self.count += 1
-        self.labelled_by = (
-            isinstance(row.cells, dict) and str(row.cells.get("model_labelled_by") or "") or self.labelled_by
-        )
+        cells = row.cells if isinstance(row.cells, dict) else {}
+        self.labelled_by = str(cells.get("model_labelled_by") or self.labelled_by)
+        self.from_documents |= "teacher_passage" in cells
         place = -int(digest([row.prompt_hash, row.encoded.example.get("answer")]), 16)
         if len(self._heap) < self._size or place > self._heap[0][0]:
             push = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
@@ -241,6 +243,7 @@ class PrepareRows:
             reading=READING,
             labelled_by=held_out.labelled_by,
             trained_by=stand_ins.labelled_by,
+            from_documents=stand_ins.from_documents,
             validation=min(MAX_SAMPLES, validation.count),
             warnings=walk.warnings(),
         )

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import gradio as gr
 
@@ -41,13 +42,16 @@ class Draft:
     notes: list[str]
     columns: list[str]
 
-    def mapping(self, config: Config) -> tuple[list[str], str | None]:
-        """The columns that the model reads, and the one that it writes."""
+    def form(self, config: Config) -> list[Any]:
+        """The columns that the model reads, the one that it writes, the model, and the teacher's settings."""
         reads, writes = (
             [name for name in re.findall(r"\{(.+?)\}", text or "") if name in self.columns]
             for text in (config.data.prompt, config.data.response)
         )
-        return reads, BY_A_TEACHER if config.teacher else next(iter(writes), None)
+        told = config.teacher
+        taught = (told.model, told.url, told.instruction, ", ".join(told.labels), told.rows) if told else [None] * 5
+        answer = BY_A_TEACHER if told else next(iter(writes), None)
+        return [reads, answer, config.model, *(str(each or "") for each in taught)]
 
 
 class Start(Screen):
@@ -86,9 +90,10 @@ class Start(Screen):
             check, train = gr.Button("Check the rows"), gr.Button("Go on to the run", variant="primary")
         self.seen = view()
         self.on(self.writes.input, lambda _, to: {self.teaching: gr.update(visible=to == BY_A_TEACHER)}, [self.writes])
-        self.on(apply.click, self.apply, [self.reads, self.writes, self.model, *self.teacher], self.refusal)
-        self.on(check.click, lambda _: self.frame.go("Rows"))
-        self.on(train.click, lambda _: self.frame.go("Run"))
+        form = [self.reads, self.writes, self.model, *self.teacher]
+        self.on(apply.click, self.apply, form, self.refusal)
+        for button, screen in ((check, "Rows"), (train, "Run")):
+            self.on(button.click, functools.partial(self.go_on, screen), form, self.refusal)
 
     def without_a_job(self) -> Changes:
         return self.empty(
@@ -109,11 +114,21 @@ class Start(Screen):
             files.remove(place)
             raise
 
-    def apply(self, job: str, reads: list[str], writes: str | None, model: str, *teacher: str) -> Iterator[Changes]:
+    def go_on(self, screen: str, job: str, *form: Any) -> Iterator[Changes]:
+        """What was chosen and not yet applied holds too."""
+        if (draft := self._draft(job)) and list(form) != draft.form(load_config(job)):
+            yield from self._rewrite(job, *form)
+        yield self.frame.go(screen)
+
+    def apply(self, job: str, *form: Any) -> Iterator[Changes]:
+        yield from self._rewrite(job, *form)
+        yield from self.show(job)
+
+    def _rewrite(self, job: str, reads: list[str], writes: str | None, model: str, *teacher: str) -> Iterator[Changes]:
         if not (draft := self._draft(job)):
             raise InputError(f"{job} has been edited or run, so it stays. Drop the file again for another job.")
         prompt, response = draft.chosen[:2]
-        if (reads or [], writes) != draft.mapping(load_config(job)):
+        if [reads or [], writes] != draft.form(load_config(job))[:2]:
             if not (reads and writes):
                 raise InputError("Choose what the model reads, and what it writes.")
             prompt = "\n\n".join(f"{{{name}}}" for name in reads)
@@ -128,7 +143,6 @@ class Start(Screen):
             Path(job).write_text(draft.text, encoding="utf-8")
             self._drafts[job] = draft
             raise
-        yield from self.show(job)
 
     def _write(self, data: str, target: Path | None, model: str | None, chosen: Choices) -> Iterator[Changes]:
         yield {self.notice: views.waiting(f"Reading {data}…")}
@@ -155,19 +169,17 @@ class Start(Screen):
         config, draft = load_config(job), self._draft(job)
         changes = {self.form: gr.update(visible=bool(draft)), self.written: views.written(job, draft), self.refusal: ""}
         if draft:
-            reads, answer = draft.mapping(config)
+            reads, answer, model, *taught = draft.form(config)
             models = [(f"{name}: {use}", name) for name, use in short_list.fitting_models().items()]
             changes |= {
                 self.reads: gr.update(choices=draft.columns, value=reads, visible=bool(draft.columns)),
                 self.writes: gr.update(
                     choices=[*draft.columns, BY_A_TEACHER], value=answer, visible=bool(draft.columns)
                 ),
-                self.model: gr.update(choices=models, value=config.model),
+                self.model: gr.update(choices=models, value=model),
                 self.teaching: gr.update(visible=bool(config.teacher)),
             }
-            if told := config.teacher:
-                values = told.model, told.url, told.instruction, ", ".join(told.labels), told.rows
-                changes |= {box: str(value or "") for box, value in zip(self.teacher, values, strict=True)}
+            changes |= dict(zip(self.teacher, taught, strict=True))
         yield changes | {self.seen: views.waiting("Reading the rows with the model's tokenizer…")}
         try:
             # The preview fetches the tokenizer, by which the plan then counts.
