@@ -1,5 +1,6 @@
 """The Run screen: starts the command line as a process of its own, and shows what that records."""
 
+import contextlib
 import shlex
 from pathlib import Path
 
@@ -26,7 +27,7 @@ class Run(Screen):
             self.resume, self.halt = gr.Button("Resume", variant="primary"), gr.Button("Stop", variant="stop")
             self.onward = gr.Button("See the results", variant="primary")
         self.refusal, self.status, self.shown = view(), view(), gr.State("")
-        self.on(self.settings.input, self.typed, [self.settings], outputs=[self.to_start], trigger_mode="always_last")
+        self.on(self.settings.change, self.typed, [self.settings], outputs=[self.to_start], trigger_mode="always_last")
         self.on(self.begin.click, self.start, [self.settings], self.refusal, concurrency_id="start")
         self.on(self.resume.click, self.again, notice=self.refusal, concurrency_id="start")
         self.on(self.halt.click, self.stop, notice=self.refusal)
@@ -43,7 +44,9 @@ class Run(Screen):
         return self._status(job) | told | {self.about: views.about(job, Path(job).is_file() and _remarks(job))}
 
     def typed(self, job: str, settings: str) -> Changes:
-        return {self.to_start: views.to_start(f"{command('run', job)} {settings}".strip())}
+        with contextlib.suppress(ValueError):
+            return {self.to_start: views.to_start(command("run", job, *shlex.split(settings)))}
+        return {}
 
     def tick(self, job: str | None, shown: str) -> Changes:
         changes = self._status(job) if job else {}
