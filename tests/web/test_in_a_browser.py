@@ -148,7 +148,7 @@ def test_inputs_with_no_answers_get_a_teacher_whose_rows_can_be_dropped(tmp_path
         press(tab, "Check the rows")
         press(tab, "Ask the teacher")
         expect(tab.get_by_role("alert")).to_contain_text("answers 404")
-        press(tab, "Start", "tab")
+        tab.goto(address)
         sees(tab, "Teacher's tokens")
         tab.get_by_role("textbox", name="Its server").fill(teacher.url)
         press(tab, "Check the rows")

@@ -81,8 +81,6 @@ class Screen:
 
     def _visit(self, job: str | None, screen: str) -> Iterator[Changes]:
         if screen != self.name:
-            # Left in view, it could be typed into on the way back, just before it is filled in afresh.
-            yield {self.body: gr.update(visible=False)}
             return
         if not job:
             yield self.without_a_job()
