@@ -83,6 +83,7 @@ def test_from_a_csv_to_a_chat_through_a_bad_file_a_correction_a_reload_a_stop_an
             press(tab, "Resume")
             sees(tab, "resuming from checkpoint-")
             press(tab, "See the results")
+            press(tab, "Verdict", "tab")
             sees(tab, "Tuning helped")
 
             press(tab, "Use", "tab")
@@ -167,6 +168,31 @@ def test_inputs_with_no_answers_get_a_teacher_whose_rows_can_be_dropped(tmp_path
         press(tab, "Write the corrected rows")
         sees(tab, "dropped 1,")
     assert tunecast.preview("asked-v2.yaml").rows == 29 and len(teacher.requests) == 31
+
+
+def test_a_slow_server_leaves_no_form_to_type_in_and_no_other_job_s_results_on_the_screen(job, tmp_path):
+    (tmp_path / "other.yaml").write_text(job.read_text().replace('"output": "out"', '"output": "elsewhere"'))
+    with browser.serving(tmp_path) as (address, server), browser.opened(tmp_path) as tab:
+        tab.goto(address)
+        sees(tab, "other.yaml")
+        choose(tab, "Job", "tiny.yaml")
+        press(tab, "Run", "tab")
+        expect(settings := tab.get_by_label("Other settings")).to_be_visible()
+        press(tab, "Results", "tab")
+        sees(tab, "Tuning helped")
+        server.send_signal(signal.SIGSTOP)
+        try:
+            choose(tab, "Job", "other.yaml")
+            sees(tab, "Reading…")
+            assert not tab.get_by_text("Tuning helped").filter(visible=True).count()
+            press(tab, "Run", "tab")
+            expect(tab.locator(".Run .unfilled").first).to_be_visible()
+            assert not settings.is_visible()
+        finally:
+            server.send_signal(signal.SIGCONT)
+        settings.fill("train.epochs=7")
+        sees(tab, "tunecast run other.yaml train.epochs=7")
+        expect(settings).to_have_value("train.epochs=7")
 
 
 def test_it_runs_from_a_wheel(job, tmp_path):

@@ -1,5 +1,6 @@
 """The page: a job to choose, and five screens on it."""
 
+import json
 from typing import Any
 
 import gradio as gr
@@ -8,15 +9,24 @@ from tunecast.web import jobs
 from tunecast.web.results import Results
 from tunecast.web.rows import Rows
 from tunecast.web.run import Run
-from tunecast.web.screen import Frame, views
+from tunecast.web.screen import ABSENT, QUIETLY, Frame, hidden_text, tab_bar, views
 from tunecast.web.start import Start
 from tunecast.web.use import Use
 
 SCREENS = {each.name: each for each in (Start, Rows, Run, Results, Use)}
-_REMEMBER = """(job, screen) => {
+_VISIT = """(job, screen, refreshed) => {
+    const place = JSON.stringify([job, screen, refreshed]), last = window.lastVisit ?? {number: 0};
+    const number = last.number + (last.place !== place), current = `.visit-${number}`;
+    window.lastVisit = {place, number};
     history.replaceState(null, "", "?" + new URLSearchParams({__theme: "light", job: job || "", screen}));
-}"""
-"""The address names the job and the screen, so that a reload comes back to them."""
+    const absent = `.screen:not(.${screen}), .filled:not(${current}), ${current} ~ .unfilled`;
+    return [
+        `<style>${absent} {display: none !important}</style>`,
+        ...SCREENS.map(name => name === screen ? `${number}` : {__type__: "update"}),
+    ];
+}""".replace("SCREENS", json.dumps(list(SCREENS)))
+"""Numbers each visit, and shows only what the server has filled in for that one. So neither a form that is about to be
+overwritten nor a late answer about another job is seen. The address names the job and the screen, for a reload."""
 
 
 def build() -> Any:
@@ -24,13 +34,15 @@ def build() -> Any:
         with gr.Row(equal_height=True):
             gr.HTML(str(views.heading()), apply_default_css=False)
             job = gr.Dropdown([], label="Job", interactive=True, filterable=False)
-        frame = Frame(job, gr.Textbox(Start.name, visible="hidden"), gr.Tabs(), gr.State(()))
+        style = gr.HTML("<style>.screen {display: none !important}</style>", elem_classes=ABSENT)
+        bar, tabs = tab_bar(SCREENS)
+        frame = Frame(job, hidden_text(Start.name), bar, hidden_text())
+        for tab in tabs:
+            tab.select(None, None, frame.screen, js=f"() => '{tab.id}'")
         screens = []
-        with frame.tabs:
-            for name, kind in SCREENS.items():
-                with gr.Tab(name, id=name, render_children=True) as tab:
-                    screens.append(kind(frame))
-                tab.select(None, None, frame.screen, js=f"() => '{name}'")
+        for name, kind in SCREENS.items():
+            with gr.Column(elem_classes=["screen", name]):
+                screens.append(kind(frame))
         for screen in screens:
             screen.connect()
 
@@ -41,13 +53,10 @@ def build() -> Any:
             moves = frame.go(asked["screen"]) if asked.get("screen") in SCREENS else {}
             return moves | {job: gr.update(choices=listed, value=chosen)}
 
-        quietly: Any = {"show_progress": "hidden", "api_name": False}
-        loaded = page.load(opened, None, [job, frame.screen, frame.tabs], **quietly)
-        moved = [job.change, frame.screen.change]
-        visit = lambda *both: both, [job, frame.screen], frame.visits
-        loaded.then(*visit, **quietly)
-        gr.on(moved, *visit, trigger_mode="always_last", **quietly)
-        gr.on(moved, None, [job, frame.screen], js=_REMEMBER)
-        # A command may have written a config since.
-        frame.screen.change(lambda: gr.update(choices=jobs.listed()), None, job, **quietly)
+        place = [job, frame.screen, frame.refreshed]
+        visit: Any = None, place, [style, *(each.visit for each in screens)]
+        page.load(opened, None, [job, frame.screen, frame.tabs], **QUIETLY).then(*visit, js=_VISIT)
+        gr.on([each.change for each in place], *visit, js=_VISIT)
+        # A command may have written a config since. This comes last, as each listener waits for the one before.
+        frame.screen.change(lambda: gr.update(choices=jobs.listed()), None, job, **QUIETLY)
     return page

@@ -16,7 +16,7 @@ from tunecast.report import listings, page, text
 from tunecast.store import output
 from tunecast.store.published import published
 from tunecast.web import jobs
-from tunecast.web.screen import Changes, Screen, command, view, views
+from tunecast.web.screen import Changes, Screen, command, panels, shown, view, views
 
 AT_A_TIME = 20
 ANY = ""
@@ -32,19 +32,20 @@ class Results(Screen):
     name = "Results"
 
     def lay_out(self) -> None:
-        with gr.Tab("Verdict", render_children=True):
+        verdict, wrong, trainings, releases = panels("Verdict", "Wrong answers", "Compare", "Releases")
+        with verdict:
             self.report = view()
-        with gr.Tab("Wrong answers", render_children=True):
+        with wrong:
             self.label = gr.Dropdown(label="Expected label", interactive=True)
             self.wrong, self.at = view(), gr.State(0)
             with gr.Row():
                 self.earlier, self.later = gr.Button("Previous"), gr.Button("Next")
-        with gr.Tab("Compare", render_children=True):
+        with trainings:
             with gr.Row(equal_height=True):
                 self.pair = [gr.Dropdown(label=label, interactive=True) for label in ("This training", "against")]
                 hold = gr.Button("Compare them", scale=0)
             self.compared, self.trainings = view(), view()
-        with gr.Tab("Releases", render_children=True):
+        with releases:
             self.releases = view()
             with gr.Row(equal_height=True):
                 self.release, back = gr.Dropdown(label="Release", interactive=True), gr.Button("Restore it", scale=0)
@@ -72,13 +73,13 @@ class Results(Screen):
             changes |= self.turn(job, ANY) | {
                 self.report: str(views.caveat(jobs.caveat(job))) + str(page.fragment(result))
             }
-            changes[self.label] = gr.update(choices=[("Any", ANY), *labels], value=ANY, visible=bool(labels))
+            changes[self.label] = shown(labels, choices=[("Any", ANY), *labels], value=ANY)
         else:
             nothing = views.next_step(
                 "Nothing is published yet. Start the job on the Run screen, or see there how it ended."
             )
             changes |= {self.report: nothing, self.wrong: nothing}
-            changes |= {each: gr.update(visible=False) for each in (self.label, self.earlier, self.later)}
+            changes |= {each: shown(False) for each in (self.label, self.earlier, self.later)}
         yield changes | {self.trainings: views.waiting("Reading the trainings…")}
         listed = api.runs(config)[::-1]
         named = [(f"{listings.when(each['created'])}  {each['id'][:16]}", each["id"]) for each in listed]
@@ -96,8 +97,8 @@ class Results(Screen):
         return {
             self.wrong: views.wrong(rows[first : first + AT_A_TIME], first, len(rows), result),
             self.at: at,
-            self.earlier: gr.update(interactive=at > 0, visible=len(rows) > AT_A_TIME),
-            self.later: gr.update(interactive=first + AT_A_TIME < len(rows), visible=len(rows) > AT_A_TIME),
+            self.earlier: shown(len(rows) > AT_A_TIME, interactive=at > 0),
+            self.later: shown(len(rows) > AT_A_TIME, interactive=first + AT_A_TIME < len(rows)),
         }
 
     def compare(self, _: str, one: str | None, other: str | None) -> Changes:

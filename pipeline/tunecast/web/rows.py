@@ -26,7 +26,7 @@ from tunecast.outcome import AuditFinding
 from tunecast.sources import tables
 from tunecast.store.artifacts import Store
 from tunecast.web import jobs
-from tunecast.web.screen import Changes, Frame, Screen, command, view, views
+from tunecast.web.screen import ABSENT, Changes, Frame, Screen, command, hidden_text, shown, view, views
 
 AT_A_TIME = 10
 KINDS = {
@@ -87,19 +87,20 @@ class Rows(Screen):
 
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
-        self.teach = gr.Button("Ask the teacher", variant="primary", visible=False)
+        with self.filled:
+            self.teach = gr.Button("Ask the teacher", variant="primary", elem_classes=ABSENT)
         self.on(self.teach.click, self.ask)
 
     def lay_out(self) -> None:
         self.summary, self.at = view(), gr.State(0)
         # The browser's copy tells which rows were on the screen at a click, and the server's which are there now.
-        self.clicked_on, self.shown = gr.Textbox(visible="hidden"), gr.State("")
+        self.clicked_on, self.listed = hidden_text(), gr.State("")
         with gr.Row():
             self.kind = gr.Dropdown(label="Show", interactive=True, filterable=False)
             self.words = gr.Textbox(label="With these words, or this label", submit_btn="Find", max_lines=1)
         self.lines, self.texts, self.choices, self.labels, self.answers = ([] for _ in range(5))
         for _ in range(AT_A_TIME):
-            with gr.Row(elem_classes="decision") as line:
+            with gr.Column() as line, gr.Row(elem_classes="decision"):
                 with gr.Column(scale=3):
                     self.texts.append(view())
                 with gr.Column(scale=2):
@@ -110,7 +111,7 @@ class Rows(Screen):
             self.lines.append(line)
         with gr.Row(equal_height=True):
             self.earlier, self.count, self.later = gr.Button("Previous"), view(), gr.Button("Next")
-        self.tally, self.forget = view(), gr.Button("Forget those that match no row", visible=False)
+        self.tally, self.forget = view(), gr.Button("Forget those that match no row")
         write = gr.Button("Write the corrected rows", variant="primary")
 
         asked = [self.kind, self.words]
@@ -118,24 +119,21 @@ class Rows(Screen):
         for button, by in ((self.earlier, -1), (self.later, 1)):
             self.on(button.click, functools.partial(self.turn, by=by), [*asked, self.at])
         for at, (choice, label, answer) in enumerate(zip(self.choices, self.labels, self.answers, strict=True)):
-            given, every_one = (
-                [self.clicked_on, self.shown, label, answer],
-                {"trigger_mode": "multiple", "concurrency_id": "decide"},
-            )
-            self.on(choice.input, functools.partial(self.decide, at), [*given, choice], self.tally, **every_one)
-            self.on([label.input, answer.blur], functools.partial(self.decide, at), given, self.tally, **every_one)
-        self.on(self.forget.click, self.forget_stale, notice=self.tally, concurrency_id="decide")
-        self.on(write.click, self.write, notice=self.tally, concurrency_id="decide")
+            given, decide = [self.clicked_on, self.listed, label, answer], functools.partial(self.decide, at)
+            self.on(choice.input, decide, [*given, choice], self.tally, trigger_mode="multiple")
+            self.on([label.input, answer.blur], decide, given, self.tally, trigger_mode="multiple")
+        self.on(self.forget.click, self.forget_stale, notice=self.tally)
+        self.on(write.click, self.write, notice=self.tally)
 
     def show(self, job: str) -> Iterator[Changes]:
-        config, hidden = load_config(job), {self.teach: gr.update(visible=False), self.body: gr.update(visible=False)}
-        if not config.has_rows:
-            yield hidden | self.empty("This job exports a model as it is, and has no rows. Go on to Run.")
+        yield (hidden := {self.teach: shown(False), self.body: shown(False), self.notice: views.waiting("Reading…")})
+        if not (config := load_config(job)).has_rows:
+            yield self.empty("This job exports a model as it is, and has no rows. Go on to Run.")
         elif (is_waiting := awaits_teacher(config)) and activity.is_live(Path(job)):
-            yield hidden | self.empty("The teacher is at work. The Run screen shows how far it is.")
+            yield self.empty("The teacher is at work. The Run screen shows how far it is.")
         elif is_waiting:
             told = views.to_be_taught(api.plan(job), command("teach", job))
-            yield hidden | {self.notice: told, self.teach: gr.update(visible=True)}
+            yield hidden | {self.notice: told, self.teach: shown(True)}
         else:
             yield hidden | {self.notice: views.waiting("Auditing the rows. With many, this takes a minute…")}
             found = _audited(job, jobs.version(job))
@@ -153,23 +151,23 @@ class Rows(Screen):
         rows = [row for row in found.rows.get(kind, ()) if wanted in f"{row.prompt}\n{row.answer or ''}".casefold()]
         last = max(0, math.ceil(len(rows) / AT_A_TIME) - 1)
         first = AT_A_TIME * (at := min(last, max(0, at + by)))
-        shown = rows[first : first + AT_A_TIME]
-        changes = {line: gr.update(visible=place < len(shown)) for place, line in enumerate(self.lines)}
-        for place, row in enumerate(shown):
+        listed = rows[first : first + AT_A_TIME]
+        changes = {line: shown(place < len(listed)) for place, line in enumerate(self.lines)}
+        for place, row in enumerate(listed):
             answer = found.offered(row, made := decided.get(key(row)))
             labels = list(dict.fromkeys([*found.labels, answer])) if found.labels else []
             changes |= {
                 self.texts[place]: found.view(row),
                 self.choices[place]: made and made.decision,
-                self.labels[place]: gr.update(choices=labels, value=answer if labels else None, visible=bool(labels)),
-                self.answers[place]: gr.update(value=answer, visible=not labels and row.answer is not None),
+                self.labels[place]: shown(labels, choices=labels, value=answer if labels else None),
+                self.answers[place]: shown(not labels and row.answer is not None, value=answer),
             }
         return (
             changes
             | {
-                **dict.fromkeys((self.clicked_on, self.shown), json.dumps(list(map(key, shown)))),
+                **dict.fromkeys((self.clicked_on, self.listed), json.dumps(list(map(key, listed)))),
                 self.at: at,
-                self.count: views.count(first, len(shown), len(rows)),
+                self.count: views.count(first, len(listed), len(rows)),
                 self.earlier: gr.update(interactive=at > 0),
                 self.later: gr.update(interactive=at < last),
             }
@@ -177,7 +175,7 @@ class Rows(Screen):
         )
 
     def decide(
-        self, at: int, job: str, clicked_on: str, shown: str, label: str | None, text: str, choice: Any = None
+        self, at: int, job: str, clicked_on: str, listed: str, label: str | None, text: str, choice: Any = None
     ) -> Changes:
         """With no `choice`, the box was edited, or only passed through."""
         found, answer = _audited(job, jobs.version(job)), (label or text).strip()
@@ -191,14 +189,14 @@ class Rows(Screen):
             choice = choice or ("correct" if is_changed else "accept")
             (was := Decision(row.file, row.line, row.prompt, choice, answer, row.answer or "")).save(_file(job))
         in_place = {self.choices[at]: was and was.decision, self.texts[at]: found.view(row, hint)}
-        return (in_place if clicked_on == shown else {}) | self._tally(job)
+        return (in_place if clicked_on == listed else {}) | self._tally(job)
 
     def _tally(self, job: str) -> Changes:
         rows = _audited(job, jobs.version(job)).by_key
         counts = collections.Counter(each.decision if at in rows else "stale" for at, each in _decided(job).items())
         return {
             self.tally: views.tally(counts, _file(job), command("correct", job, _file(job))),
-            self.forget: gr.update(visible=bool(counts["stale"])),
+            self.forget: shown(counts["stale"]),
         }
 
     def forget_stale(self, job: str) -> Changes:

@@ -10,7 +10,7 @@ from tunecast import activity
 from tunecast.config.load import load_config
 from tunecast.errors import InputError
 from tunecast.web import use
-from tunecast.web.screen import Changes, Screen, command, view, views
+from tunecast.web.screen import Changes, Screen, command, shown, view, views
 
 
 class Run(Screen):
@@ -26,16 +26,16 @@ class Run(Screen):
             self.begin = gr.Button("Start the run", variant="primary")
             self.resume, self.halt = gr.Button("Resume", variant="primary"), gr.Button("Stop", variant="stop")
             self.onward = gr.Button("See the results", variant="primary")
-        self.refusal, self.status, self.shown = view(), view(), gr.State("")
+        self.refusal, self.status, self.last_status = view(), view(), gr.State("")
         self.on(self.settings.change, self.typed, [self.settings], outputs=[self.to_start], trigger_mode="always_last")
-        self.on(self.begin.click, self.start, [self.settings], self.refusal, concurrency_id="start")
-        self.on(self.resume.click, self.again, notice=self.refusal, concurrency_id="start")
+        self.on(self.begin.click, self.start, [self.settings], self.refusal)
+        self.on(self.resume.click, self.again, notice=self.refusal)
         self.on(self.halt.click, self.stop, notice=self.refusal)
         self.on(self.onward.click, lambda _: self.frame.go("Results"))
         timer, screen = gr.Timer(2, active=False), self.frame.screen
-        screen.change(lambda name: gr.Timer(active=name == self.name), screen, timer, api_name=False)
-        changing = [self.status, self.shown, self.settings, self.begin, self.resume, self.halt, self.onward]
-        self.on(timer.tick, self.tick, [self.shown], self.status, outputs=changing)
+        screen.change(None, screen, timer, js=f"name => ({{__type__: 'update', active: name === '{self.name}'}})")
+        changing = [self.status, self.last_status, self.settings, self.begin, self.resume, self.halt, self.onward]
+        self.on(timer.tick, self.tick, [self.last_status], self.status, outputs=changing)
 
     def show(self, job: str) -> Changes:
         last = activity.latest(Path(job))
@@ -48,9 +48,9 @@ class Run(Screen):
             return {self.to_start: views.to_start(command("run", job, *shlex.split(settings)))}
         return {}
 
-    def tick(self, job: str | None, shown: str) -> Changes:
+    def tick(self, job: str | None, last_status: str) -> Changes:
         changes = self._status(job) if job else {}
-        return {} if changes.get(self.shown) == shown else changes
+        return {} if changes.get(self.last_status) == last_status else changes
 
     def _status(self, job: str) -> Changes:
         last = activity.latest(Path(job))
@@ -60,12 +60,12 @@ class Run(Screen):
         has_results = bool(last and last.release)
         return {
             self.status: status,
-            self.shown: status,
+            self.last_status: status,
             self.settings: gr.update(interactive=not is_live),
-            self.begin: gr.update(visible=not is_live, variant="secondary" if can_resume or has_results else "primary"),
-            self.resume: gr.update(visible=can_resume),
-            self.halt: gr.update(visible=is_live, interactive=state == "running"),
-            self.onward: gr.update(visible=has_results),
+            self.begin: shown(not is_live, variant="secondary" if can_resume or has_results else "primary"),
+            self.resume: shown(can_resume),
+            self.halt: shown(is_live, interactive=state == "running"),
+            self.onward: shown(has_results),
         }
 
     def start(self, job: str, settings: str) -> Changes:

@@ -1,9 +1,11 @@
 """What the screens share: the chosen job, and how an action's failure is shown."""
 
 import inspect
+import json
+import secrets
 import shlex
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +19,44 @@ from tunecast.web import jobs
 views = page.macros("web/screens.html.jinja")
 Changes = dict[Any, Any]
 """New values, by component."""
+ABSENT = "absent"
+QUIETLY: dict[str, Any] = {"show_progress": "hidden", "show_progress_on": [], "api_name": False}
+"""Even hidden, progress would go to every output and its children at each message, which takes seconds."""
 
 
 def command(*words: object) -> str:
     return shlex.join(["tunecast", *map(str, words)])
 
 
-def view() -> Any:
+def view(html: object = "", *classes: str) -> Any:
     """Holds what `views` give, in which all of the user's text is escaped."""
-    return gr.HTML(apply_default_css=False, padding=False)
+    return gr.HTML(str(html), apply_default_css=False, padding=False, elem_classes=["view", *classes])
+
+
+def hidden_text(value: str = "") -> Any:
+    """A value that the browser holds."""
+    return gr.Textbox(value, container=False, elem_classes=ABSENT)
+
+
+def shown(is_shown: object, **changes: Any) -> Any:
+    """By a class. Gradio's `visible` mounts a component anew, which loses the focus and any update that comes
+    meanwhile, and it overrides what is said of the children."""
+    return gr.update(elem_classes=[] if is_shown else [ABSENT], **changes)
+
+
+def tab_bar(names: Iterable[str]) -> tuple[Any, list[Any]]:
+    """With nothing in its tabs. Gradio would mount their children at the first click, and lose earlier updates."""
+    with gr.Tabs(elem_classes="bar") as bar:
+        return bar, [gr.Tab(name, id=name) for name in names]
+
+
+def panels(*names: str) -> list[Any]:
+    """One for each tab of a new bar."""
+    _, tabs = tab_bar(names)
+    columns = [gr.Column(elem_classes=[ABSENT] if at else []) for at in range(len(tabs))]
+    for tab in tabs:
+        tab.select(None, None, columns, js=f"() => {json.dumps([shown(each is tab) for each in tabs])}")
+    return columns
 
 
 @dataclass
@@ -33,8 +64,10 @@ class Frame:
     job: Any
     screen: Any
     tabs: Any
-    visits: Any
-    """The job and the screen together, which change once where both do."""
+    refreshed: Any
+
+    def refresh(self) -> Changes:
+        return {self.refreshed: secrets.token_hex(8)}
 
     def go(self, screen: str, job: str | None = None) -> Changes:
         chosen = {self.job: gr.update(choices=jobs.listed(), value=job)} if job else {}
@@ -45,10 +78,13 @@ class Screen:
     name: str
 
     def __init__(self, frame: Frame) -> None:
-        self.frame, self.notice = frame, view()
+        self.frame, self.visit, self.visited = frame, hidden_text(), gr.State("")
         self._wanted: list[tuple[Any, ...]] = []
-        with gr.Column(visible=False) as self.body:
-            self.lay_out()
+        with gr.Column(elem_classes="filled") as self.filled:
+            self.notice = view()
+            with gr.Column(elem_classes=ABSENT) as self.body:
+                self.lay_out()
+        view(views.waiting("Reading…"), "unfilled")
 
     def lay_out(self) -> None:
         raise NotImplementedError
@@ -61,34 +97,36 @@ class Screen:
         return self.empty("There is no job yet. Drop a file on the Start screen.")
 
     def empty(self, what_to_do: str) -> Changes:
-        return {self.notice: views.next_step(what_to_do), self.body: gr.update(visible=False)}
+        return {self.notice: views.next_step(what_to_do), self.body: shown(False)}
 
     def on(
         self, triggers: Any, action: Callable[..., Any], inputs: Sequence[Any] = (), notice: Any = None, **options: Any
     ) -> None:
-        """`action` takes the job and the inputs, and returns or yields changes. `notice` shows its error."""
+        """`action` takes the job and the inputs, and returns or yields changes. `notice` shows its error.
+
+        A screen's actions take turns, so that a slow one never undoes a later one."""
         self._wanted.append((triggers, action, [self.frame.job, *inputs], notice or self.notice, options))
 
     def connect(self) -> None:
         """Once every screen is laid out."""
         own = [each for value in vars(self).values() for each in (value if isinstance(value, list) else [value])]
         outputs = [each for each in own if isinstance(each, gr.blocks.Block)]
-        outputs += [self.frame.job, self.frame.screen, self.frame.tabs]
-        self.on(self.frame.visits.change, self._visit, [self.frame.screen], trigger_mode="always_last")
+        outputs += vars(self.frame).values()
+        self.on(self.visit.change, self._visit, [self.visit, self.visited], trigger_mode="always_last")
+        usual = QUIETLY | {"outputs": outputs, "concurrency_id": self.name}
         for triggers, action, inputs, notice, options in self._wanted:
-            usual = {"outputs": outputs, "show_progress": "hidden", "api_name": False}
             gr.on(triggers, _told(action, notice), inputs, **usual | options)
 
-    def _visit(self, job: str | None, screen: str) -> Iterator[Changes]:
-        if screen != self.name:
+    def _visit(self, job: str | None, visit: str, visited: str) -> Iterator[Changes]:
+        if visit == visited:
             return
+        begun = {self.visited: visit, self.filled: gr.update(elem_classes=["filled", f"visit-{visit}"])}
         if not job:
-            yield self.without_a_job()
+            yield begun | self.without_a_job()
             return
-        # What is there may be another job's.
-        yield {self.notice: views.waiting(f"Reading {job}…"), self.body: gr.update(visible=False)}
+        yield begun | {self.notice: views.waiting("Reading…"), self.body: shown(False)}
         for changes in _each(self.show(job)):
-            yield {self.notice: "", self.body: gr.update(visible=True)} | changes
+            yield {self.notice: "", self.body: shown(True)} | changes
 
 
 def _each(made: Any) -> Iterator[Changes]:
@@ -98,9 +136,7 @@ def _each(made: Any) -> Iterator[Changes]:
 def _told(action: Callable[..., Any], notice: Any) -> Callable[..., Iterator[Any]]:
     def act(*values: Any) -> Iterator[Any]:
         try:
-            made = _each(action(*values))
-            yield next(made, None) or gr.skip()
-            yield from made
+            yield from filter(None, _each(action(*values)))
         except TunecastError as error:
             yield {notice: views.error(str(error))}
         except OSError as error:
@@ -108,5 +144,7 @@ def _told(action: Callable[..., Any], notice: Any) -> Callable[..., Iterator[Any
         except Exception as error:  # noqa: BLE001 (the page must say so, and go on)
             progress.say(traceback.format_exc())
             yield {notice: views.error(f"This is a fault in Tunecast: {type(error).__name__}: {error}.")}
+        # Gradio sends the last changes once more when the action ends, over whatever has been typed since.
+        yield gr.skip()
 
     return act

@@ -26,9 +26,11 @@ from tunecast.store import files
 from tunecast.store.artifacts import Store
 from tunecast.web import jobs
 from tunecast.web.guard import LARGEST_UPLOAD
-from tunecast.web.screen import Changes, Frame, Screen, command, view, views
+from tunecast.web.screen import Changes, Frame, Screen, command, shown, view, views
 
 BY_A_TEACHER = "(nothing: a teacher answers)"
+_WRITING: dict[str, Any] = {"concurrency_id": "writing"}
+"""What writes a config does not wait for the preview, which is slow with many rows."""
 
 
 @dataclass
@@ -64,8 +66,8 @@ class Start(Screen):
             self.upload = gr.File(label=f"A table, or documents, {limit}", file_count="multiple", height=150, scale=2)
             self.place = gr.Textbox(label="Or a file or folder that is here already", submit_btn="Read", max_lines=1)
         super().__init__(frame)
-        self.on(self.upload.upload, self.dropped, [self.upload])
-        self.on(self.place.submit, self.named, [self.place])
+        self.on(self.upload.upload, self.dropped, [self.upload], **_WRITING)
+        self.on(self.place.submit, self.named, [self.place], **_WRITING)
 
     def lay_out(self) -> None:
         self.written = view()
@@ -89,17 +91,20 @@ class Start(Screen):
         with gr.Row():
             check, train = gr.Button("Check the rows"), gr.Button("Go on to the run", variant="primary")
         self.seen = view()
-        self.on(self.writes.input, lambda _, to: {self.teaching: gr.update(visible=to == BY_A_TEACHER)}, [self.writes])
+        self.on(self.writes.change, self.answered_by, [self.writes], concurrency_id=None)
         form = [self.reads, self.writes, self.model, *self.teacher]
-        self.on(apply.click, self.apply, form, self.refusal)
+        self.on(apply.click, self.apply, form, self.refusal, **_WRITING)
         for button, screen in ((check, "Rows"), (train, "Run")):
-            self.on(button.click, functools.partial(self.go_on, screen), form, self.refusal)
+            self.on(button.click, functools.partial(self.go_on, screen), form, self.refusal, **_WRITING)
 
     def without_a_job(self) -> Changes:
         return self.empty(
             "Drop a CSV, Excel, JSON or Parquet file of examples. With only inputs, or with documents, a teacher "
             "writes the answers."
         )
+
+    def answered_by(self, _: str, writes: str | None) -> Changes:
+        return {self.teaching: shown(writes == BY_A_TEACHER)}
 
     def named(self, _: str | None, place: str) -> Iterator[Changes]:
         if place := place.strip().strip("\"'"):
@@ -122,7 +127,7 @@ class Start(Screen):
 
     def apply(self, job: str, *form: Any) -> Iterator[Changes]:
         yield from self._rewrite(job, *form)
-        yield from self.show(job)
+        yield self.frame.refresh()
 
     def _rewrite(self, job: str, reads: list[str], writes: str | None, model: str, *teacher: str) -> Iterator[Changes]:
         if not (draft := self._draft(job)):
@@ -167,17 +172,15 @@ class Start(Screen):
 
     def show(self, job: str) -> Iterator[Changes]:
         config, draft = load_config(job), self._draft(job)
-        changes = {self.form: gr.update(visible=bool(draft)), self.written: views.written(job, draft), self.refusal: ""}
+        changes = {self.form: shown(draft), self.written: views.written(job, draft), self.refusal: ""}
         if draft:
             reads, answer, model, *taught = draft.form(config)
             models = [(f"{name}: {use}", name) for name, use in short_list.fitting_models().items()]
             changes |= {
-                self.reads: gr.update(choices=draft.columns, value=reads, visible=bool(draft.columns)),
-                self.writes: gr.update(
-                    choices=[*draft.columns, BY_A_TEACHER], value=answer, visible=bool(draft.columns)
-                ),
+                self.reads: shown(draft.columns, choices=draft.columns, value=reads),
+                self.writes: shown(draft.columns, choices=[*draft.columns, BY_A_TEACHER], value=answer),
                 self.model: gr.update(choices=models, value=model),
-                self.teaching: gr.update(visible=bool(config.teacher)),
+                self.teaching: shown(config.teacher),
             }
             changes |= dict(zip(self.teacher, taught, strict=True))
         yield changes | {self.seen: views.waiting("Reading the rows with the model's tokenizer…")}
