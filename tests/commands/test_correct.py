@@ -86,3 +86,13 @@ def test_a_teachers_corrected_rows_stay_model_labelled_and_it_is_asked_no_more(t
     config = decide(job, ("model-labelled.jsonl", 1, tiny.ROWS[0][0], "correct", "other"))
     assert trained(config)[:2] == ["other", tiny.ROWS[1][1]] and not load_config(config).makes_rows
     assert Path("corrections/tiny-v2.jsonl").read_text().count("model_labelled_by") == len(tiny.ROWS)
+
+
+def test_decisions_on_a_teachers_first_rows_hold_when_it_makes_more(tmp_path, model):
+    with teachers.serving() as server:
+        tunecast.teach(job := teachers.write_config(tmp_path, model, server.url), ["teacher.rows=5"], output="5.jsonl")
+        tunecast.teach(job)
+    asked = json.loads(Path("5.jsonl").read_text().splitlines()[4])["messages"][0]["content"]
+    config = decide(job, ("model-labelled.jsonl", 5, asked, "correct", "other"))
+    assert asked != tiny.ROWS[4][0]
+    assert trained(config) == ["other" if text == asked else label for text, label in tiny.ROWS]

@@ -51,7 +51,7 @@ def test_a_server_that_limits_stalls_cuts_and_refuses_with_kills_on_our_side(tmp
 
     def answer(body):
         tries[text := body["messages"][-1]["content"]] += 1
-        kind, right = number[text] % 16, teachers.knowing(body)
+        kind, right = number.get(text, 15) % 16, teachers.knowing(body)
         time.sleep(0.05 * slow.is_set() + 1.5 * (kind == 3 and tries[text] == 1))
         passing = {0: (429, {}, {"Retry-After": 0.1}), 1: (503, {}), 2: (None, teachers.completion(right))}
         lasting = {4: (200, teachers.completion(None, refusal="No")), 5: (200, teachers.completion("wa", "length"))}
@@ -76,7 +76,7 @@ def test_a_server_that_limits_stalls_cuts_and_refuses_with_kills_on_our_side(tmp
         slow.clear()
         server.requests.clear()
         result = tunecast.teach(job, output="rows.jsonl")
-        assert len(set(prompts(server.requests))) == left == len(tiny.ROWS) - len(kept)
+        assert len(set(prompts(server.requests)) - {"Say OK."}) == left == len(tiny.ROWS) - len(kept)
         assert all(path.stat().st_mtime_ns == at for path, at in kept.items())
         assert made() == [row for at, row in enumerate(tiny.ROWS) if not 4 <= at % 16 <= 8]
         assert result.teaching.left_out == {
@@ -88,7 +88,20 @@ def test_a_server_that_limits_stalls_cuts_and_refuses_with_kills_on_our_side(tmp
 
         server.requests.clear()
         tunecast.teach(job, ["teacher.max_tokens=2000"])
-        assert {number[text] % 16 for text in prompts(server.requests)} == {5, 8}
+        assert {number[text] % 16 for text in prompts(server.requests) if text != "Say OK."} == {5, 8}
+
+
+def test_a_server_that_rejects_everything_once_the_credit_is_spent_fails_the_job_until_it_is_mended(tmp_path, model):
+    spent = 400, {"error": {"message": "Your balance is too low"}}
+    with teachers.serving(lambda body: spent if len(server.requests) > 30 else teachers.knowing(body)) as server:
+        job = teachers.write_config(tmp_path, model, server.url)
+        for _ in range(2):
+            before = len(server.requests)
+            with pytest.raises(tunecast.TunecastError, match="no more requests: Your balance is too low"):
+                tunecast.teach(job)
+        assert len(server.requests) == before + 4
+        server.answer = teachers.knowing
+        assert tunecast.teach(job).teaching.rows == len(tiny.ROWS)
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,24 @@ def test_a_judge_is_used_only_if_it_tells_own_answers_from_shuffled_ones(job):
         assert result.tuning == "helped" and result.teaching is None
 
 
+def test_judgements_that_are_missing_are_named_and_never_taken_for_wrong_answers(job):
+    def answer(body):
+        is_cut = body["max_tokens"] < 2000 or (body["max_tokens"] < 3000 and is_of_the_original(body))
+        return (200, teachers.completion("Let me", "length")) if is_cut else teachers.knowing(body)
+
+    def is_of_the_original(body):
+        return json.loads(body["messages"][-1]["content"])["candidate"] not in tiny.TROUBLES.values()
+
+    with teachers.serving(answer) as server:
+        settings = [f"teacher.url={server.url}", "teacher.model=big", "metrics=judge"]
+        result = tunecast.run(job, settings, until="reference")
+        assert any("judge is not used" in each and "teacher.max_tokens" in each for each in result.warnings)
+        with pytest.raises(tunecast.TunecastError, match="gave no judgement on"):
+            tunecast.run(job, [*settings, "teacher.max_tokens=2000"], until="reference")
+        result = tunecast.run(job, [*settings, "teacher.max_tokens=3000"], until="reference")
+    assert list(result.models["trained"].metrics) == ["judge"]
+
+
 @pytest.mark.promise
 def test_documents_are_held_against_the_original_with_the_best_passage(tmp_path, model, store):
     (tmp_path / "manual").mkdir()
@@ -79,7 +97,8 @@ def test_documents_are_held_against_the_original_with_the_best_passage(tmp_path,
     assert result.against["retrieval"] and result.models["retrieval"].rows == result.models["trained"].rows
     tunecast.teach(job, output="rows.jsonl")
     alone = tunecast.run(job, ["teacher=", "data.train=rows.jsonl"], until="reference")
-    assert "not held against searching" in about(alone, "retrieval")
+    by_loss = tunecast.run(job, ["metrics=loss"], until="reference")
+    assert all("not held against searching" in about(each, "retrieval") for each in (alone, by_loss))
     [rows] = store.glob("artifacts/retrieve/*/files/rows.jsonl")
     for row in map(json.loads, rows.read_text().splitlines()):
         assert row["messages"][0]["content"][8:-1] + " is kept" in row["prompt"].lower()

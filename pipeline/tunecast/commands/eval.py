@@ -87,7 +87,7 @@ def _evaluate(run: Run, rows: str, output: Path | None, folder: Path) -> Result:
     answered = [each for each in examples if each.answer is not None]
     suited = metrics.suited_to(answered[:ROWS_TO_CHOOSE_BY], Thoughts.of(eval_set.chat))
     was_judged = config.teacher and JUDGE in report.models["trained"].metrics
-    judge = Judge(JUDGE, teacher=teacher_of(config, run.store, fetch=True)) if was_judged else None
+    judge = Judge.by(teacher_of(config, run.store, fetch=True)) if was_judged else None
     chosen = [metric for metric in chosen_metrics(config, suited, judge) if metric.name != compare.LOSS]
     scores = {name: score(eval_set, own, chosen) for name, own in answers.items()}
     for name, each in scores.items():

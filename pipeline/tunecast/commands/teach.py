@@ -61,7 +61,7 @@ def estimate(config: Config, store: Store) -> dict[str, str]:
     teacher = stage.teacher
     if any(each.digest == UNKNOWN for each in contents(stage)):
         return {"requests": "known once the rows are downloaded"}
-    first, later = stage.maker.plan(stage.assignment)
+    first, later, most_later = stage.maker.plan(stage.assignment)
     new = [each for each in first if not teacher.stored(each)]
     tokens = sum(each.tokens for each in new) + later * sum(each.tokens for each in first) // max(1, len(first))
     scoring = ["one for each scored row of data.eval"] if config.data.eval else []
@@ -70,6 +70,7 @@ def estimate(config: Config, store: Store) -> dict[str, str]:
         "teacher": f"{teacher.name}, {f'at {teacher.settings.url}' if teacher.settings.url else 'on this machine'}",
         "requests": f"{len(new):,}"
         + f", and about {later:,} that follow from them" * bool(later)
+        + f"; up to {len(new) + most_later:,} in all, if many rows are left out" * (most_later > later)
         + f"; {len(first) - len(new):,} answers are stored" * (len(new) < len(first))
         + "".join(f"; later, {each}" for each in scoring),
         "teacher's tokens": f"about {tokens:,} sent, and up to {teacher.settings.max_tokens:,} back for each request",

@@ -17,6 +17,8 @@ from tunecast.outcome import AuditFinding
 from tunecast.sources.tables import DataFile
 
 DECISIONS = ("accept", "correct", "drop")
+MODEL_LABELLED = "model-labelled.jsonl"
+"""A teacher's rows. Their lines move when more are made, and no two have one prompt, so that finds each."""
 NEEDED = {"file", "line", "decision"}
 
 
@@ -47,7 +49,7 @@ Decisions = dict[Key, Decision]
 def key(row: TextRow | Decision | AuditFinding) -> Key:
     """A spreadsheet may have put an apostrophe before a text, or changed its line ends."""
     prompt, answer = (" ".join(text.split()).lstrip("'").strip() for text in (row.prompt, row.answer or ""))
-    return row.file, row.line, prompt, answer
+    return row.file, 0 if row.file == MODEL_LABELLED and prompt else row.line, prompt, answer
 
 
 def read(source: DataFile) -> Decisions:
@@ -85,9 +87,9 @@ def applied(dataset: Dataset, source: DataFile, decisions: Decisions, met: list[
     for line, cells in recognised(source, shapes):
         if isinstance(cells, dict):
             cells = {name: value.text if isinstance(value, Number) else value for name, value in cells.items()}
-        row = as_read(cells) if line in lines else None
+        row = as_read(cells) if lines & {line, 0} else None
         prompt, answer = key(row)[2:] if row else ("", "")
-        keys = itertools.product([source.label], [line], (prompt, ""), (answer, ""))
+        keys = itertools.product([source.label], (line, 0), (prompt, ""), (answer, ""))
         decided = next((decisions[each] for each in keys if each in decisions), None)
         met += filter(None, [decided])
         if decided and decided.decision == "correct":

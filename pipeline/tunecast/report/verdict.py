@@ -157,7 +157,8 @@ def on_teacher(result: Verdict, labelled_by: str, trained_by: str) -> list[State
 NO_RETRIEVAL = Statement(
     about="retrieval",
     word="unmeasured",
-    text="It was not held against searching the documents, which is often better. With teacher.documents it is.",
+    text="It was not held against searching the documents, which is often better.",
+    detail="That needs teacher.documents, the original model, and a metric that scores answers.",
 )
 
 

@@ -15,13 +15,15 @@ from tunecast.errors import InputError, StageError
 from tunecast.llamacpp.server import Gguf
 from tunecast.store.artifacts import Store
 from tunecast.store.content import unkeyed
-from tunecast.teacher.replies import Question, Reply
+from tunecast.teacher.replies import REJECTED, Question, Reply
 
 if TYPE_CHECKING:
     from tunecast.teacher.connection import Connection
 
 ALONE_AT_FIRST = 3
 """Requests go one at a time until the server takes one, or has rejected so many."""
+PROBE = Question([{"role": "user", "content": "Say OK."}])
+"""Tells a server that rejects some rows from one that rejects everything, as some do once the credit is spent."""
 LONGEST = 8000
 """In tokens, for a local teacher."""
 
@@ -71,7 +73,7 @@ class Teacher:
                 return False
             try:
                 known[question.key] = reply = connection.ask(question, self.settings.max_tokens)
-                if is_taken := reply.problem != "rejected by the server":
+                if is_taken := reply.problem != REJECTED:
                     self.store.write_note(self._note(question), reply.model_dump())
                 return is_taken
             except BaseException:
@@ -79,8 +81,10 @@ class Teacher:
                 raise
 
         has_worked = bool(known)
-        if not any(send(waiting.pop(0)) for _ in missing[:ALONE_AT_FIRST]) and not has_worked:
-            raise InputError(f"The teacher takes no request: {connection.rejection}")
+        if not any(send(waiting.pop(0)) for _ in missing[:ALONE_AT_FIRST]):
+            if not has_worked:
+                raise InputError(f"The teacher takes no request: {connection.rejection}")
+            self._require_service(connection)
         pool = futures.ThreadPoolExecutor(self.settings.at_once)
         try:
             sent = futures.as_completed([pool.submit(send, each) for each in waiting])
@@ -93,8 +97,14 @@ class Teacher:
             failed.set()
             # Replies that are on their way are paid for, so they are waited for.
             pool.shutdown(cancel_futures=True)
+        if known[missing[-1].key].problem == REJECTED:
+            self._require_service(connection)
         if connection.rejection:
             progress.say(f"  The server rejected some requests: {connection.rejection}")
+
+    def _require_service(self, connection: "Connection") -> None:
+        if connection.ask(PROBE, self.settings.max_tokens).problem == REJECTED:
+            raise StageError(f"The teacher takes no more requests: {connection.rejection}")
 
     @contextlib.contextmanager
     def _connected(self, questions: Sequence[Question]) -> Iterator["Connection"]:

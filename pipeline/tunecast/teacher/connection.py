@@ -12,7 +12,7 @@ from tunecast.config.teacher import KEY
 from tunecast.errors import InputError, StageError
 from tunecast.llamacpp import grammar
 from tunecast.sources.download import with_retries
-from tunecast.teacher.replies import Question, Reply
+from tunecast.teacher.replies import REJECTED, Question, Reply
 
 RETRIES = 8
 TEMPERATURE = 0.9
@@ -61,7 +61,7 @@ class Connection:
                     self._refused |= named
                     return self.ask(question, max_tokens)
                 self.rejection = reason
-                return Reply(problem="rejected by the server")
+                return Reply(problem=REJECTED)
             hint = f" Check the key in {KEY}." if self._key else f" Put its key in {KEY}."
             hint = hint if status in (401, 403) else " Check teacher.url, which often ends in /v1, and teacher.model."
             if status in (408, 409, 429) or status >= 500:

@@ -47,20 +47,24 @@ class Documents:
             raise InputError(" ".join(["No document has text to ask about.", *problems[:3]]))
         return sorted({each.text: each for each in found}.values(), key=lambda each: digest(each.text)), problems
 
-    def plan(self, assignment: Assignment) -> tuple[list[Question], int]:
+    def plan(self, assignment: Assignment) -> tuple[list[Question], int, int]:
         needed = math.ceil(self.most / AT_A_TIME) if self.most else len(self.read[0])
         first = [_question(assignment, each, []) for each in self.read[0][:needed]]
-        return first, min(needed, MOST_ROUNDS * len(first)) - len(first)
+        return first, min(needed, MOST_ROUNDS * len(first)) - len(first), self._tries - len(first)
+
+    @property
+    def _tries(self) -> int:
+        count = len(self.read[0])
+        return min(2 * math.ceil(self.most / AT_A_TIME), MOST_ROUNDS * count) if self.most else count
 
     def make(self, teacher: Teacher, assignment: Assignment) -> Kept:
         """Once through the passages or, to reach `most`, again with the questions that each has had."""
         found, problems = self.read
         kept, had, asked_of = Kept(self.most, self.own), {each: list[str]() for each in found}, set[str]()
         kept.warnings += problems[:10] + [f"{len(problems) - 10} more documents give no text."] * (len(problems) > 10)
-        tries = 2 * math.ceil(self.most / AT_A_TIME) if self.most else len(found)
-        waiting = (found * MOST_ROUNDS)[:tries]
+        waiting = (found * MOST_ROUNDS)[: self._tries]
         while waiting and not kept.is_full:
-            count = min(len(found), math.ceil((self.most - len(kept.rows)) / AT_A_TIME) if self.most else tries)
+            count = min(len(found), math.ceil((self.most - len(kept.rows)) / AT_A_TIME) if self.most else len(found))
             batch, waiting = waiting[:count], waiting[count:]
             questions = {each: _question(assignment, each, had[each]) for each in batch}
             questions = {each: question for each, question in questions.items() if question.key not in asked_of}

@@ -32,9 +32,9 @@ class Inputs:
     most: int | None
     own: Dataset
 
-    def plan(self, assignment: Assignment) -> tuple[list[Question], int]:
-        """The first requests, and about how many more will follow from their replies."""
-        return [assignment.question(asked) for asked, _ in self._chosen(Kept(None, self.own))], 0
+    def plan(self, assignment: Assignment) -> tuple[list[Question], int, int]:
+        """The first requests, and how many more follow from their replies: if every row is kept, and at most."""
+        return [assignment.question(asked) for asked, _ in self._chosen(Kept(None, self.own))], 0, 0
 
     def make(self, teacher: Teacher, assignment: Assignment) -> Kept:
         rows = self._chosen(kept := Kept(None, self.own))

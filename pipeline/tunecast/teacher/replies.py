@@ -1,5 +1,6 @@
 """What a teacher is asked, and what its reply is worth."""
 
+import collections
 import functools
 import json
 import re
@@ -14,6 +15,7 @@ from tunecast.evaluation.metrics import parsed
 from tunecast.store.hashing import digest
 
 Problem = Literal["refused", "cut", "off the schema", "empty", "rejected by the server"]
+REJECTED: Problem = "rejected by the server"
 _REFUSAL = re.compile(
     r"(?i)[^.!?]{0,60}\bi(?:(?: am|['’]m) unable to| cannot| can['’]?t| won['’]t) (?:help|assist|comply|fulfil+)"
     r"(?: you)?(?: with)? (?:that|this)(?: request)?\W*$"
@@ -73,6 +75,15 @@ class Reply(BaseModel):
             return Reply(text=text)
         fits = value is not None and jsonschema.Draft202012Validator(asked.schema).is_valid(value)
         return Reply(text=json.dumps(value, ensure_ascii=False)) if fits else Reply(problem="off the schema")
+
+
+def counted(problems: collections.Counter[str]) -> str:
+    said = ", ".join(f"{count:,} {reason}" for reason, count in problems.most_common())
+    return said + ". Raise teacher.max_tokens for those that were cut" * bool(problems["cut"])
+
+
+def problems_in(replies: Sequence[Reply]) -> collections.Counter[str]:
+    return collections.Counter(each.problem for each in replies if each.problem)
 
 
 def _loosely(label: str) -> str:

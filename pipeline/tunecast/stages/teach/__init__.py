@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from tunecast.config.schema import Config
+from tunecast.data.decisions import MODEL_LABELLED
 from tunecast.engine import Facts, Keep, Run, Stage, step
 from tunecast.errors import InputError
 from tunecast.outcome import Teaching
@@ -18,9 +19,10 @@ from tunecast.store.artifacts import Store
 from tunecast.store.content import unkeyed
 from tunecast.teacher.client import Teacher
 from tunecast.teacher.documents import Documents
+from tunecast.teacher.replies import counted
 from tunecast.teacher.rows import Assignment
 
-ROWS, PASSAGES, ASSIGNMENT = "model-labelled.jsonl", "passages.jsonl", "assignment.json"
+ROWS, PASSAGES, ASSIGNMENT = MODEL_LABELLED, "passages.jsonl", "assignment.json"
 
 
 class TeachFacts(Facts):
@@ -72,8 +74,7 @@ class Teach(Stage[TeachFacts]):
 
     def run(self, out: Path, log: Path) -> TeachFacts:
         kept = self.maker.make(self.teacher, self.assignment)
-        left_out = ", ".join(f"{count:,} {reason}" for reason, count in kept.left_out.most_common())
-        left_out += ". Raise teacher.max_tokens for those that were cut" if kept.left_out["cut"] else ""
+        left_out = counted(kept.left_out)
         if not kept.rows:
             raise InputError(
                 " ".join([f"The teacher gave no usable row: {left_out or 'no input'}.", *kept.warnings[:3]])

@@ -21,7 +21,8 @@ from tunecast.stages.yardsticks import Yardsticks
 from tunecast.store import files
 from tunecast.store.content import Content
 from tunecast.teacher.client import Teacher
-from tunecast.teacher.judge import JUDGE, Judge
+from tunecast.teacher.judge import JUDGE, Judge, Unjudged
+from tunecast.teacher.replies import counted, problems_in
 from tunecast.teacher.rows import Assignment
 
 ROWS, TOLD = "rows.jsonl", "told.json"
@@ -35,7 +36,7 @@ def try_judge(run: Run, source: Source, data: Data | None) -> Source:
     if not (source.teacher and data and data.facts.held_out):
         run.tell("The metric judge is not used, as there is no teacher or no held-out row.")
         return source
-    judge = Judge(JUDGE, teacher=source.teacher)
+    judge = Judge.by(source.teacher)
     is_sound = not run.obtain(TryJudge(judge, data.part("held_out.jsonl"))).facts.warnings
     return dataclasses.replace(source, judge=judge) if is_sound else source
 
@@ -52,7 +53,10 @@ class TryJudge(Stage[Facts]):
         if len(rows := rows[:TRIAL_ROWS]) < FEWEST_TRIAL_ROWS:
             return Facts(warnings=["The metric judge is not used: too few held-out answers differ to try it on."])
         answers = [each.answer or "" for each in rows]
-        passed = self.judge.scores([*answers, *answers[1:], answers[0]], rows * 2)
+        try:
+            passed = self.judge.scores([*answers, *answers[1:], answers[0]], rows * 2)
+        except Unjudged as error:
+            return Facts(warnings=[f"The metric judge is not used. {error}"])
         own, others = sum(passed[: len(rows)]), sum(passed[len(rows) :])
         said = (
             f"The metric judge is not used, as the teacher cannot tell right answers from wrong ones: it passed "
@@ -135,4 +139,6 @@ class AnswerAsTeacher(Stage[Facts]):
         replies = self.teacher.ask(questions, "the prompts of data.eval, to score the teacher")
         found = (given(row, each.text, thoughts) for row, each in zip(rows, replies, strict=True))
         write_answers(out / ANSWERS, found)
-        return Facts()
+        problems = problems_in(replies)
+        said = f"In the teacher's own score, replies that cannot be used count as wrong: {counted(problems)}."
+        return Facts(warnings=[said] * bool(problems))

@@ -103,7 +103,7 @@ def assess_tuning(
     verdict.verdict = [statement, *judging.on_the_beaten(verdict, yardstick, yardsticks.classifies)]
     verdict.teaching = tuned.source.taught.facts.summary if tuned.source.taught else None
     verdict.verdict += words.on_teacher(verdict, data.facts.labelled_by, data.facts.trained_by) if data else []
-    verdict.verdict += [words.NO_RETRIEVAL] * bool(data and data.facts.from_documents and not verdict.teaching)
+    verdict.verdict += [words.NO_RETRIEVAL] * bool(data and data.facts.from_documents and "retrieval" not in found)
     verdict.pruning = pruned.summary if pruned else None
     verdict.verdict += [words.on_pruning(pruned.summary)] if pruned else []
     verdict.verdict += words.on_answers("the tuned model", trained.figures.degenerate)
