@@ -9,6 +9,7 @@ import subprocess
 import sys
 import urllib.parse
 
+import psutil
 from kit import programs
 from playwright import sync_api
 
@@ -58,8 +59,14 @@ def opened(folder):
         finally:
             chromium.close()
             for each in (each for each in activity.every() if each.folder == folder and each.is_live):
-                os.kill(each.pid, signal.SIGKILL)
+                signal_each([own := psutil.Process(each.pid), *own.children(recursive=True)], signal.SIGKILL)
         assert hosts <= {"127.0.0.1", None}
+
+
+def signal_each(processes, number):
+    for each in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.send_signal(number)
 
 
 def sees(tab, text):

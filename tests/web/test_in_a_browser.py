@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from kit import browser, programs, teachers, tiny
 from kit.browser import choose, drop, press, sees
@@ -68,7 +69,8 @@ def test_from_a_csv_to_a_chat_through_a_bad_file_a_correction_a_reload_a_stop_an
             sees(tab, "of 800, loss")
             last = activity.latest(config)
             # Held still, so that it cannot finish while the page comes back.
-            os.kill(last.pid, signal.SIGSTOP)
+            held = [own := psutil.Process(last.pid), *own.children(recursive=True)]
+            browser.signal_each(held, signal.SIGSTOP)
             tab.reload()
             expect(tab.get_by_role("img", name="Loss by training step")).to_be_visible()
             os.killpg(server.pid, signal.SIGKILL)
@@ -78,7 +80,7 @@ def test_from_a_csv_to_a_chat_through_a_bad_file_a_correction_a_reload_a_stop_an
             sees(tab, "Running.")
             press(tab, "Stop")
             sees(tab, "Stopping.")
-            os.kill(last.pid, signal.SIGCONT)
+            browser.signal_each(held, signal.SIGCONT)
             sees(tab, "Stopped. Finished work is kept")
             press(tab, "Resume")
             sees(tab, "resuming from checkpoint-")
@@ -130,6 +132,10 @@ def test_a_job_of_the_command_line_is_compared_restored_and_sent_to_ollama(job, 
         press(tab, "Send it to Ollama")
         sees(tab, "ollama run tiny")
         assert not programs.tunecast("run", job, "train.rank=x")["ok"]
+        press(tab, "Run", "tab")
+        tab.get_by_label("Other settings").fill("train.rank=y")
+        press(tab, "Resume")
+        sees(tab, programs.tunecast("plan", job.name, "train.rank=y")["error"])
         press(tab, "Results", "tab")
         press(tab, "Verdict", "tab")
         sees(tab, "this is from an earlier one")

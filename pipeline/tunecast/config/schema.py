@@ -15,6 +15,7 @@ from tunecast.config.sections import (
     MetricSetting,
     PruneSettings,
     Section,
+    Source,
     TokenizerSettings,
     TrainSettings,
     VerifySettings,
@@ -57,6 +58,10 @@ class Config(Section):
     gate: GateSettings | None = None
     llamacpp: LlamaCppSettings = LlamaCppSettings()
     output: Path = Path("outputs")
+
+    @property
+    def row_sources(self) -> list[Source]:
+        return [*self.data.train, *self.data.eval, *(each for one in self.phases for each in (*one.data, *one.eval))]
 
     @property
     def makes_rows(self) -> bool:

@@ -25,8 +25,7 @@ def check_output(output: Path, config: Config, rows: Sequence[tables.DataFile], 
         raise InputError(f"-o names {output}, which is a folder or the rows themselves. Name a new {form} file.")
     if output.suffix.lower() != f".{form.lower()}":
         raise InputError(f"-o names {output}, but the rows are written as {form}. End the name in .{form.lower()}.")
-    named = [*config.data.train, *config.data.eval, *(each for one in config.phases for each in (*one.data, *one.eval))]
-    named += config.teacher.inputs if config.teacher else []
+    named = [*config.row_sources, *(config.teacher.inputs if config.teacher else ())]
     for source in (each for each in named if output.exists() and Path(each.path).is_absolute()):
         with contextlib.suppress(tables.MissingData):
             if any(output.samefile(each.file.path) for each in tables.resolve([source], "train", Store(), fetch=False)):

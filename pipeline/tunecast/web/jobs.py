@@ -35,9 +35,14 @@ def listed() -> list[str]:
     return sorted(used, key=lambda name: -used[name])
 
 
+def _last_run(job: str) -> activity.Activity | None:
+    """`teach` publishes nothing, and says nothing of what is published."""
+    return next((each for each in activity.every(Path(job)) if each.arguments[0] != "teach"), None)
+
+
 def placed(job: str) -> list[str]:
     """The settings by which the job's last run went to another output folder than its config's."""
-    last = activity.latest(Path(job))
+    last = _last_run(job)
     given = last.overrides if last and last.folder == Path.cwd() else []
     return [each for each in given if each.startswith(("output=", "name="))]
 
@@ -48,8 +53,8 @@ def as_published(job: str) -> Config:
 
 def caveat(job: str) -> str:
     """Why what its output folder holds may not be what the job's last run made."""
-    last, folder = activity.latest(Path(job)), as_published(job).output
-    if last and last.arguments[0] != "teach":
+    last, folder = _last_run(job), as_published(job).output
+    if last:
         if not last.release:
             return "The last run has published nothing, so this is from an earlier one. The Run screen says why."
         if last.release == output.release_in(folder):
@@ -65,8 +70,7 @@ def caveat(job: str) -> str:
 def version(job: str) -> tuple[str, ...]:
     """Changes when the job's rows or settings do, so that what is slow to work out can be kept."""
     config = with_rows(job)
-    named = [*config.data.train, *config.data.eval, *(each for one in config.phases for each in (*one.data, *one.eval))]
-    found = tables.resolve(named, "train", Store(), fetch=False)
+    found = tables.resolve(config.row_sources, "train", Store(), fetch=False)
     return config.model_dump_json(), *(each.file.digest for each in found)
 
 

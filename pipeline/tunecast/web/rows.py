@@ -92,7 +92,7 @@ class Rows(Screen):
         self.on(self.teach.click, self.ask)
 
     def lay_out(self) -> None:
-        self.summary, self.at = view(), gr.State(0)
+        self.summary, self.at, self.of_kind = view(), gr.State(0), gr.State("")
         # The browser's copy tells which rows were on the screen at a click, and the server's which are there now.
         self.clicked_on, self.listed = hidden_text(), gr.State("")
         with gr.Row():
@@ -115,7 +115,8 @@ class Rows(Screen):
         write = gr.Button("Write the corrected rows", variant="primary")
 
         asked = [self.kind, self.words]
-        self.on([self.kind.change, self.words.submit], self.turn, asked)
+        self.on(self.words.submit, self.turn, asked)
+        self.on(self.kind.change, self.choose_kind, [*asked, self.of_kind])
         for button, by in ((self.earlier, -1), (self.later, 1)):
             self.on(button.click, functools.partial(self.turn, by=by), [*asked, self.at])
         for at, (choice, label, answer) in enumerate(zip(self.choices, self.labels, self.answers, strict=True)):
@@ -132,7 +133,9 @@ class Rows(Screen):
         elif (is_waiting := awaits_teacher(config)) and activity.is_live(Path(job)):
             yield self.empty("The teacher is at work. The Run screen shows how far it is.")
         elif is_waiting:
-            told = views.to_be_taught(api.plan(job), command("teach", job))
+            last = activity.latest(Path(job))
+            tried = [each for each in (last.overrides if last else ()) if each.startswith("teacher.")]
+            told = views.to_be_taught(api.plan(job), command("teach", job), tried)
             yield hidden | {self.notice: told, self.teach: shown(True)}
         else:
             yield hidden | {self.notice: views.waiting("Auditing the rows. With many, this takes a minute…")}
@@ -145,6 +148,10 @@ class Rows(Screen):
                 self.kind: gr.update(choices=kinds, value=kinds[0][1]),
                 self.words: "",
             }
+
+    def choose_kind(self, job: str, kind: str, words: str, of_kind: str) -> Changes:
+        """The box changes when the screen is filled too, and the user may be typing by then."""
+        return {} if kind == of_kind else self.turn(job, kind, words)
 
     def turn(self, job: str, kind: str, words: str, at: int = 0, by: int = 0) -> Changes:
         found, decided, wanted = _audited(job, jobs.version(job)), _decided(job), words.strip().casefold()
@@ -167,11 +174,12 @@ class Rows(Screen):
             | {
                 **dict.fromkeys((self.clicked_on, self.listed), json.dumps(list(map(key, listed)))),
                 self.at: at,
+                self.of_kind: kind,
                 self.count: views.count(first, len(listed), len(rows)),
                 self.earlier: gr.update(interactive=at > 0),
                 self.later: gr.update(interactive=at < last),
             }
-            | self._tally(job)
+            | self._tally(job, found)
         )
 
     def decide(
@@ -189,22 +197,22 @@ class Rows(Screen):
             choice = choice or ("correct" if is_changed else "accept")
             (was := Decision(row.file, row.line, row.prompt, choice, answer, row.answer or "")).save(_file(job))
         in_place = {self.choices[at]: was and was.decision, self.texts[at]: found.view(row, hint)}
-        return (in_place if clicked_on == listed else {}) | self._tally(job)
+        return (in_place if clicked_on == listed else {}) | self._tally(job, found)
 
-    def _tally(self, job: str) -> Changes:
-        rows = _audited(job, jobs.version(job)).by_key
-        counts = collections.Counter(each.decision if at in rows else "stale" for at, each in _decided(job).items())
+    def _tally(self, job: str, found: Audited) -> Changes:
+        decided = _decided(job).items()
+        counts = collections.Counter(each.decision if at in found.by_key else "stale" for at, each in decided)
         return {
             self.tally: views.tally(counts, _file(job), command("correct", job, _file(job))),
             self.forget: shown(counts["stale"]),
         }
 
     def forget_stale(self, job: str) -> Changes:
-        rows, decided = _audited(job, jobs.version(job)).by_key, _decided(job)
+        found, decided = _audited(job, jobs.version(job)), _decided(job)
         _file(job).replace(_file(job).with_suffix(".earlier"))
-        for each in (each for at, each in decided.items() if at in rows):
+        for each in (each for at, each in decided.items() if at in found.by_key):
             each.save(_file(job))
-        return self._tally(job)
+        return self._tally(job, found)
 
     def write(self, job: str) -> Changes:
         if not _file(job).exists():

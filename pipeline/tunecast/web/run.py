@@ -29,7 +29,7 @@ class Run(Screen):
         self.refusal, self.status, self.last_status = view(), view(), gr.State("")
         self.on(self.settings.change, self.typed, [self.settings], outputs=[self.to_start], trigger_mode="always_last")
         self.on(self.begin.click, self.start, [self.settings], self.refusal)
-        self.on(self.resume.click, self.again, notice=self.refusal)
+        self.on(self.resume.click, self.again, [self.settings], self.refusal)
         self.on(self.halt.click, self.stop, notice=self.refusal)
         self.on(self.onward.click, lambda _: self.frame.go("Results"))
         timer, screen = gr.Timer(2, active=False), self.frame.screen
@@ -76,8 +76,11 @@ class Run(Screen):
         load_config(job, overrides)
         return self._launch(job, ["run", job, *overrides], Path.cwd())
 
-    def again(self, job: str) -> Changes:
+    def again(self, job: str, settings: str) -> Changes:
+        """Settings that were changed hold, and the run then goes on from what they leave valid."""
         assert (last := activity.latest(Path(job)))
+        if settings.split() != shlex.join(last.overrides).split():
+            return self.start(job, settings)
         return self._launch(job, last.arguments, last.folder)
 
     def _launch(self, job: str, arguments: list[str], folder: Path) -> Changes:

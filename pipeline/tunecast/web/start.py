@@ -65,9 +65,10 @@ class Start(Screen):
             limit = f"up to {progress.size(LARGEST_UPLOAD).replace('.0', '')}"
             self.upload = gr.File(label=f"A table, or documents, {limit}", file_count="multiple", height=150, scale=2)
             self.place = gr.Textbox(label="Or a file or folder that is here already", submit_btn="Read", max_lines=1)
+        self.reading = view()
         super().__init__(frame)
-        self.on(self.upload.upload, self.dropped, [self.upload], **_WRITING)
-        self.on(self.place.submit, self.named, [self.place], **_WRITING)
+        self.on(self.upload.upload, self.dropped, [self.upload], self.reading, **_WRITING)
+        self.on(self.place.submit, self.named, [self.place], self.reading, **_WRITING)
 
     def lay_out(self) -> None:
         self.written = view()
@@ -140,7 +141,6 @@ class Start(Screen):
             response = None if writes == BY_A_TEACHER else f"{{{writes}}}"
         taught = [each.strip() or None for each in teacher if writes == BY_A_TEACHER]
         yield {self.refusal: views.waiting("Reading the rows…")}
-        Path(job).unlink()
         try:
             list(self._write(draft.data, Path(job), (model or "").strip(), Choices(prompt, response, *taught)))
             load_config(job)
@@ -150,8 +150,8 @@ class Start(Screen):
             raise
 
     def _write(self, data: str, target: Path | None, model: str | None, chosen: Choices) -> Iterator[Changes]:
-        yield {self.notice: views.waiting(f"Reading {data}…")}
-        path, notes = write_config(data, target, model or None, chosen)
+        yield {self.reading: views.waiting(f"Reading {data}…")}
+        path, notes = write_config(data, target, model or None, chosen, overwrite=bool(target))
         options = {"model": model, **chosen._asdict()}
         flags = [each for name, value in options.items() if value for each in (f"--{name.replace('_', '-')}", value)]
         config = load_config(path)
@@ -161,7 +161,7 @@ class Start(Screen):
         columns = [" ".join(name.split()) for name in first if name.strip()]
         text = path.read_text(encoding="utf-8")
         self._drafts[str(path)] = Draft(data, chosen, text, command("init", data, *flags), notes, columns)
-        yield self.frame.go(self.name, str(path)) | {self.place: ""}
+        yield self.frame.go(self.name, str(path)) | {self.place: "", self.reading: ""}
 
     def _draft(self, job: str) -> Draft | None:
         draft = self._drafts.get(job)

@@ -44,6 +44,10 @@ class Chats:
 chats = Chats()
 
 
+def _command(job: str, quant: str, beside: bool) -> str:
+    return command("chat", job, *jobs.placed(job), "--quant", quant, *["--compare"] * beside)
+
+
 class Use(Screen):
     name = "Use"
 
@@ -80,12 +84,8 @@ class Use(Screen):
         }
 
     def afresh(self, job: str, quant: str, beside: bool) -> Changes:
-        return {self.chat: self._shown(job, quant, beside, []), self.turns: [], self.messages: {}, self.refusal: ""}
-
-    def _shown(self, job: str, quant: str, beside: bool, turns: Turns) -> str:
-        return str(
-            views.chat(turns, command("chat", job, *jobs.placed(job), "--quant", quant, *["--compare"] * beside))
-        )
+        chat = views.chat([], _command(job, quant, beside))
+        return {self.chat: chat, self.turns: [], self.messages: {}, self.refusal: ""}
 
     def say(
         self, job: str, quant: str, beside: bool, line: str, turns: Turns, messages: dict[str, Any]
@@ -96,7 +96,7 @@ class Use(Screen):
             yield {
                 self.refusal: views.waiting("Loading. The first time, the original is converted, which takes a while…")
             }
-        talks = chats.talks(job, quant, beside)
+        talks, same = chats.talks(job, quant, beside), _command(job, quant, beside)
         turns = [*turns, (line, answers := dict.fromkeys(talks, ""))]
         yield {self.refusal: "", self.message: ""}
         try:
@@ -104,12 +104,14 @@ class Use(Screen):
                 talk.messages = messages.get(name, [])
                 for piece in talk.say(talk.turn(line)):
                     answers[name] += piece
-                    yield {self.chat: self._shown(job, quant, beside, turns)}
+                    yield {self.chat: views.chat(turns, same)}
+                answers[name] = answers[name] if answers[name].strip() else "(no text)"
         except Exception:
             chats.close()
             yield {self.message: line}
             raise
-        yield {self.turns: turns, self.messages: {name: talk.messages for name, talk in talks.items()}}
+        messages = {name: talk.messages for name, talk in talks.items()}
+        yield {self.chat: views.chat(turns, same), self.turns: turns, self.messages: messages}
 
     def to_ollama(self, job: str, quant: str) -> Iterator[Changes]:
         yield {self.sent: views.waiting("Creating the model in Ollama, and checking it there…")}

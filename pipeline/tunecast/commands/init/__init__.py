@@ -47,7 +47,9 @@ class Choices(NamedTuple):
 GUESS = Choices()
 
 
-def write_config(data: str, target: Path | None, model: str | None, chosen: Choices = GUESS) -> tuple[Path, list[str]]:
+def write_config(
+    data: str, target: Path | None, model: str | None, chosen: Choices = GUESS, overwrite: bool = False
+) -> tuple[Path, list[str]]:
     """Returns the config's path, and what was guessed. Its first line is the command to run next."""
     model = os.path.abspath(model) if model and Path(model).is_dir() else model  # noqa: PTH100
     remote = "://" in data
@@ -68,7 +70,7 @@ def write_config(data: str, target: Path | None, model: str | None, chosen: Choi
             else (found[0].label if found else Path(data).name).partition(".")[0]
         )
         name = re.sub(r"[^\w.-]+", "-", label).strip("-") or "model"
-        target = _free(target or Path(f"{name}.yaml"))
+        target = target if target and overwrite else _free(target or Path(f"{name}.yaml"))
         place, survey = data if remote else os.path.relpath(data, target.parent), Survey.of(found) if found else None
         prompt = (chosen.prompt or for_a_teacher.prompt_of_inputs(survey)) if survey and not chosen.response else None
         if survey and prompt is None:
