@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
 from kit import ggufs
 from kit.hub import TOKEN, running
 from kit.programs import tunecast
 
+from tunecast.sources.sizes import Size, size_of
 from tunecast.store import files
 
 
@@ -132,3 +134,10 @@ def test_a_half_filled_cache_is_not_the_list_of_files_for_good(job, hub, model, 
 def test_a_training_on_local_files_asks_the_hub_nothing(job, hub):
     reply = tunecast("run", job, "train.max_steps=1", "--until", "train", "--no-prefect", env=hub.env)
     assert reply["stages"][-1]["status"] == "ran" and hub.asked == []
+
+
+def test_a_mirror_that_gives_no_file_sizes_is_not_taken_for_a_download_of_nothing(monkeypatch):
+    counted = {"parameters": {"BF16": 1000}, "total": 1000}
+    info = huggingface_hub.ModelInfo(id="org/tiny", siblings=[{"rfilename": "model.safetensors"}], safetensors=counted)
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
+    assert size_of("org/tiny") == Size(1000, 2000)

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -179,6 +180,8 @@ def test_inputs_with_no_answers_get_a_teacher_whose_rows_can_be_dropped(tmp_path
 def test_a_slow_server_leaves_no_form_to_type_in_and_no_other_job_s_results_on_the_screen(job, tmp_path):
     (tmp_path / "other.yaml").write_text(job.read_text().replace('"output": "out"', '"output": "elsewhere"'))
     with browser.serving(tmp_path) as (address, server), browser.opened(tmp_path) as tab:
+        asked = []
+        tab.on("request", lambda request: asked.append(request.url))
         tab.goto(address)
         sees(tab, "other.yaml")
         choose(tab, "Job", "tiny.yaml")
@@ -199,6 +202,21 @@ def test_a_slow_server_leaves_no_form_to_type_in_and_no_other_job_s_results_on_t
         settings.fill("train.epochs=7")
         sees(tab, "tunecast run other.yaml train.epochs=7")
         expect(settings).to_have_value("train.epochs=7")
+
+        def late(route):
+            """So that all the steps of the answer are there at once."""
+            response = route.fetch()
+            time.sleep(1)
+            route.fulfill(response=response)
+
+        tab.route("**/queue/join*", late)
+        choose(tab, "Job", "tiny.yaml")
+        press(tab, "Use", "tab")
+        expect(tab.get_by_label("File", exact=True)).to_have_value("F16")
+        sees(tab, "Take it with you")
+        tab.unroute_all(behavior="wait")
+        # Answers are lost between one stream and the next.
+        assert sum("queue/data" in each for each in asked) == 1
 
 
 def test_it_runs_from_a_wheel(job, tmp_path):

@@ -42,8 +42,8 @@ def _in_headers(folder: Path) -> int | None:
 
 
 def _counted(sizes: dict[str, int], parameters: int | None) -> Size | None:
-    """Where parameters are not counted, the weights are taken to be in 16 bits."""
+    """A mirror may give only the parameters, or only the bytes. The weights are then taken to be in 16 bits."""
     total = next(
         filter(None, (sum(sizes[name] for name in fnmatch.filter(sizes, form[0])) for form in WEIGHT_FILES)), 0
     )
-    return Size(parameters or total // 2, total) if total or parameters else None
+    return Size(parameters or total // 2, total or 2 * (parameters or 0)) if total or parameters else None

@@ -1,6 +1,8 @@
 """The page: a job to choose, and five screens on it."""
 
+import asyncio
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
 import gradio as gr
@@ -29,7 +31,13 @@ _VISIT = """(job, screen, refreshed) => {
 overwritten nor a late answer about another job is seen. The address names the job and the screen, for a reload."""
 
 
+def _replaced_whole(_: Any, new: Any) -> list[Any]:
+    """Gradio's client applies a step's differences to the step before in place, even if it has not shown that yet."""
+    return [("replace", [], new)]
+
+
 def build() -> Any:
+    gr.utils.diff = _replaced_whole
     with gr.Blocks(title="Tunecast", analytics_enabled=False) as page:
         with gr.Row(equal_height=True):
             gr.HTML(str(views.heading()), apply_default_css=False)
@@ -46,17 +54,21 @@ def build() -> Any:
         for screen in screens:
             screen.connect()
 
-        def opened(request: gr.Request) -> dict[Any, Any]:
-            listed, asked = jobs.listed(), request.query_params
+        async def opened(request: gr.Request) -> AsyncIterator[Any]:
+            """Lasts as long as the tab. Gradio ends a tab's stream whenever no action is under way, and loses the
+            answer to one that begins just then."""
+            listed, asked = await asyncio.to_thread(jobs.listed), request.query_params
             chosen = asked.get("job") if asked.get("job") in listed else next(iter(listed), None)
             # With no screen named, a tab that the user has clicked meanwhile stays.
             moves = frame.go(asked["screen"]) if asked.get("screen") in SCREENS else {}
-            return moves | {job: gr.update(choices=listed, value=chosen)}
+            yield moves | frame.refresh() | {job: gr.update(choices=listed, value=chosen)}
+            while True:
+                await asyncio.sleep(5)
+                yield gr.skip()
 
+        page.load(opened, None, list(vars(frame).values()), concurrency_limit=None, **QUIETLY)
         place = [job, frame.screen, frame.refreshed]
-        visit: Any = None, place, [style, *(each.visit for each in screens)]
-        page.load(opened, None, [job, frame.screen, frame.tabs], **QUIETLY).then(*visit, js=_VISIT)
-        gr.on([each.change for each in place], *visit, js=_VISIT)
+        gr.on([each.change for each in place], None, place, [style, *(each.visit for each in screens)], js=_VISIT)
         # A command may have written a config since. This comes last, as each listener waits for the one before.
         frame.screen.change(lambda: gr.update(choices=jobs.listed()), None, job, **QUIETLY)
     return page

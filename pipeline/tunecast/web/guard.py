@@ -20,9 +20,10 @@ LARGEST_UPLOAD = 500_000_000
 LOOPBACK = ("127.0.0.1", "localhost")
 ROUTES = re.compile(
     r"|config|theme\.css|download|(assets|static|svelte)/[\w./-]+"
-    r"|gradio_api/(info|app_id|queue/join|queue/data|heartbeat/\w+|upload|upload_progress|cancel|reset)/?"
+    r"|gradio_api/(info|app_id|queue/join|queue/data|upload|upload_progress|cancel|reset)/?"
 )
-"""Gradio's others serve files, fetch addresses, and keep a history."""
+"""Gradio's others serve files, fetch addresses, and keep a history. Its heartbeat would hold a second connection for
+each tab, of the six that a browser allows."""
 HEADERS = {
     "Content-Security-Policy": "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:",
     "Referrer-Policy": "same-origin",

@@ -39,13 +39,13 @@ def hidden_text(value: str = "") -> Any:
 
 
 def shown(is_shown: object, **changes: Any) -> Any:
-    """By a class. Gradio's `visible` mounts a component anew, which loses the focus and any update that comes
-    meanwhile, and it overrides what is said of the children."""
+    """By a class. Gradio's `visible` mounts a component anew, which loses the focus, and it overrides what is
+    said of the children."""
     return gr.update(elem_classes=[] if is_shown else [ABSENT], **changes)
 
 
 def tab_bar(names: Iterable[str]) -> tuple[Any, list[Any]]:
-    """With nothing in its tabs. Gradio would mount their children at the first click, and lose earlier updates."""
+    """With nothing in its tabs. Gradio would mount their children at the first click, amid their updates."""
     with gr.Tabs(elem_classes="bar") as bar:
         return bar, [gr.Tab(name, id=name) for name in names]
 
