@@ -341,6 +341,8 @@ def test_threads_stop_spinning_only_while_cores_are_shared_and_the_adapter_is_th
             taken.append(taken[-1] + 1e6 * (crowded and state.global_step == 1))
 
     ours, taken, made = psutil.Process(), [0], []
+    # Two threads beside other tests are timed so unevenly that one of the trainings could take the plain path.
+    monkeypatch.setattr(first_step, "SLOWER_BY", float("inf"))
     monkeypatch.setattr(cpu_contention, "SECONDS", 0)
     monkeypatch.setattr(cpu_contention, "_used_by_others", lambda cores: taken[-1])
     torch.set_num_threads(2)
