@@ -117,9 +117,10 @@ def every(config: Path | None = None) -> list[Activity]:
     return sorted(found, key=lambda each: -each.began)
 
 
-def latest(config: Path) -> Activity | None:
-    """One that is at work, or else the last."""
-    return max(every(config), key=lambda each: each.is_live, default=None)
+def latest(config: Path, other_than: str = "") -> Activity | None:
+    """One that is at work, or else the last. `other_than` names a command to pass over."""
+    found = (each for each in every(config) if each.arguments[0] != other_than)
+    return max(found, key=lambda each: each.is_live, default=None)
 
 
 def is_live(config: Path) -> bool:

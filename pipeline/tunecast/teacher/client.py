@@ -84,7 +84,8 @@ class Teacher:
         if not any(send(waiting.pop(0)) for _ in missing[:ALONE_AT_FIRST]):
             if not has_worked:
                 raise InputError(f"The teacher takes no request: {connection.rejection}")
-            self._require_service(connection)
+            if waiting:
+                self._require_service(connection)
         pool = futures.ThreadPoolExecutor(self.settings.at_once)
         try:
             sent = futures.as_completed([pool.submit(send, each) for each in waiting])

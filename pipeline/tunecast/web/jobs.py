@@ -37,7 +37,7 @@ def listed() -> list[str]:
 
 def _last_run(job: str) -> activity.Activity | None:
     """`teach` publishes nothing, and says nothing of what is published."""
-    return next((each for each in activity.every(Path(job)) if each.arguments[0] != "teach"), None)
+    return activity.latest(Path(job), other_than="teach")
 
 
 def placed(job: str) -> list[str]:
