@@ -14,6 +14,7 @@ from tunecast.config.schema import Config
 from tunecast.data.columns import as_text
 from tunecast.data.duplicates import duplicate_key_of
 from tunecast.data.encode import Example
+from tunecast.data.logs import tasks
 from tunecast.data.questions import UNANSWERED, Questions
 from tunecast.data.rows import Reader, RowEncoder
 from tunecast.data.shapes import Columns, Conversation
@@ -216,7 +217,7 @@ def _read_examples(
     columns = dataclasses.replace(columns, prompt=config.data.prompt, system=settings.system_prompt)
     if settings.fixed_request and not columns.task:
         # Every prompt has this phrase, so all logged calls lose their system prompts, as they would in `host`.
-        columns = dataclasses.replace(columns, task="^")
+        columns = dataclasses.replace(columns, task=tasks.EVERY)
     encoder = RowEncoder(
         chat,
         columns,

@@ -114,10 +114,7 @@ def read(
                 split_hash = grouping.hashes.get((source.label, line)) if sources is dataset.train else None
                 share = 0 if holdout < 1 and is_for_training(cells) else holdout
                 row = text_row(read_row(cells), source.label, line, training, share, dataset.has_answers, split_hash)
-                is_logged = isinstance(cells, LoggedRow)
-                yield (
-                    row._replace(is_logged=is_logged, group=(split_hash or "")[:8]) if is_logged or split_hash else row
-                )
+                yield row._replace(is_logged=True) if isinstance(cells, LoggedRow) else row
             except BadRow:
                 yield None
             except InputError as error:
@@ -134,11 +131,10 @@ def text_row(
     split_hash: str | None = None,
 ) -> TextRow:
     """Convert a conversation or raw text to a `TextRow`. `imitated` says whether its answer is a supervised target."""
+    group = (split_hash or "")[:8]
     if isinstance(shaped, str):
-        held_out = is_held_out(split_hash or digest(shaped), holdout)
-        return TextRow(
-            file, line, training, held_out, duplicate_key(shaped), digest(shaped), _truncate_middle(shaped), None
-        )
+        held_out, prompt = is_held_out(split_hash or digest(shaped), holdout), _truncate_middle(shaped)
+        return TextRow(file, line, training, held_out, duplicate_key(shaped), digest(shaped), prompt, None, group=group)
     turns, scored = trained_turns(shaped), scored_turn(shaped)
     *before, last = shaped.messages[: scored + 1]
     prompt_turns, calls = prompt_texts(before), [call["function"] for call in last.get("tool_calls", ())]
@@ -156,6 +152,7 @@ def text_row(
         calls=bool(calls),
         whole=len(prompt_turns) == 1 and len(prompt_turns[0]) <= LONGEST_PROMPT,
         other_turns=tuple(duplicate_key(prompt_texts(shaped.messages[:index])) for index in turns if index != scored),
+        group=group,
         is_single_message=not shaped.tools and [message["role"] for message in before] in _SINGLE_MESSAGE_ROLES,
         has_reasoning="thinking" in last or Thoughts().have_ended(last["content"]),
     )

@@ -128,10 +128,11 @@ class Chat:
         if exchange.chunks and release is not exchange.release:
             raise _broken_stream()
         exchange.release = release
-        reason = mismatch(settings, exchange.body)
-        if (release.can_abstain or self._fallback) and (reason := reason or format_mismatch(settings, exchange.body)):
+        other_request = mismatch(settings, exchange.body)
+        may_decline = release.can_abstain or self._fallback
+        if may_decline and (reason := other_request or format_mismatch(settings, exchange.body)):
             return LocalAnswer(release, reason=reason)
-        if reason:
+        if other_request:
             settings = dataclasses.replace(settings, fixed_request=False, confidence=None)
         request = local_request(settings, exchange.body)
         if request.get("stream") and request.get("seed", -1) == -1:

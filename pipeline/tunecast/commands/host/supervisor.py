@@ -43,7 +43,9 @@ class Backend:
             self.stop = running.pop_all().close
         self.started, self.exited = time.monotonic(), threading.Event()
         self.turns = asyncio.Semaphore(REQUESTS_PER_SLOT * self.server.slots)
-        self.was_asked = self._stopped_listening = self._is_hung = False
+        self.was_asked = False
+        self._stop_reason = ""
+        """Why Tunecast stopped a server that had not exited by itself."""
         self._last_busy, self._cpu_seconds = self.started, 0.0
         self.requests = 0
         """The requests that it is answering, or that wait for their turn."""
@@ -58,10 +60,10 @@ class Backend:
         if self.exited.is_set():
             return
         if self.requests and self.server.has_closed_its_port():
-            self._stopped_listening = not self.exited.wait(POLL_SECONDS)
+            self._stop_reason = "" if self.exited.wait(POLL_SECONDS) else "llama-server was stopped"
             self.stop()
         elif self._stalled_seconds() > STALL_SECONDS:
-            self._is_hung = True
+            self._stop_reason = f"llama-server did not work on its requests for {STALL_SECONDS} s"
             self.stop()
 
     def _stalled_seconds(self) -> float:
@@ -74,10 +76,8 @@ class Backend:
         return 0
 
     def exit_cause(self) -> str:
-        if self._is_hung:
-            return f"llama-server did not work on its requests for {STALL_SECONDS} s"
-        if self._stopped_listening or not self.server.wait():
-            return "llama-server was stopped"
+        if self._stop_reason or not self.server.wait():
+            return self._stop_reason or "llama-server was stopped"
         try:
             return f"llama-server {processes.describe_exit(self.server.wait())}: {self.server.exit_reason()}"
         except StageError as error:
