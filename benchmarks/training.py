@@ -19,6 +19,8 @@ from tunecast.store.content import Content
 from tunecast.training.job import Job
 
 STEPS = int(os.environ.get("BENCH_STEPS", 4))
+MODEL = os.environ.get("BENCH_MODEL")
+"""A model's folder, to use in place of SmolLM2-135M."""
 
 
 def ours(model, rows_file, batch, steps, timer="clock"):
@@ -39,7 +41,7 @@ def ours(model, rows_file, batch, steps, timer="clock"):
 
 
 def _samples(folder, count, model=None):
-    model, (config, overrides) = model or inputs.model("135M", folder), inputs.rows()
+    model, (config, overrides) = model or MODEL or inputs.model("135M", folder), inputs.rows()
     shown = tunecast.preview(config, [*overrides, f"model={model}"], rows=None).samples
     return model, random.Random(0).choices(shown, k=count)
 
