@@ -43,7 +43,7 @@ test-full: $(VENV)/.ready-dev
 
 # With no network, use the Python that is there: make test-gpu BIN=/usr/bin
 test-gpu:
-	PYTHONPATH=pipeline:flows $(BIN)/python3 -m pytest -m gpu tests/stages/test_training.py
+	PYTHONPATH=pipeline:flows $(BIN)/python3 -m pytest -m gpu tests/stages/test_real_gpu.py
 
 # BENCH names some of the benchmarks in benchmarks/__main__.py. Without it, all of them run, which takes many hours.
 bench:

@@ -247,7 +247,7 @@ def train(model, tmp_path):
         for sample in tunecast.preview(tiny.write_config(tmp_path, model), rows=154).samples:
             append(sample.ids, [label >= 0 for label in sample.labels])
 
-    def run(name, *callbacks, machine=None, **recipe):
+    def run(name, *callbacks, machine=None, model=model, **recipe):
         recipe = Recipe(
             **{"rank": 4, "max_steps": 14, "batch_size": 16, "learning_rate": 0.01, "precision": "fp32"} | recipe
         )
@@ -498,23 +498,3 @@ def test_two_nodes_with_one_store_or_two_give_the_adapter_of_one_and_node_0_expo
     alone = tunecast.run(job, alike, until="train", redo="train").stages[-1].path
     weights = "adapter/adapter_model.safetensors"
     assert 0 < distance(job.parent / "out" / weights, alone / weights) < 1e-3
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_on_a_gpu_the_base_stays_in_nf4_and_learns(train, model, tmp_path, precision):
-    base = loading.load(Base(Content("", model), "nf4"), 512, Device("cuda"))
-    assert any(isinstance(module, bitsandbytes.nn.Linear4bit) for module in base.modules())
-    assert_fast_equals_plain(adapted(base), rows(), tolerance=2e-3, fast=CodePath.KERNELS)
-    train("gpu", precision=precision, max_steps=40, machine={"device": "cuda"})
-    facts = files.read_json(tmp_path / "gpu" / "training.json")
-    assert facts["loss"][-1][1] < facts["loss"][0][1] / 2 and "warnings" not in facts
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_nf4_values_equal_the_merges():
-    weight = torch.randn(2048, 2048).bfloat16()
-    packed, state = bitsandbytes.functional.quantize_4bit(weight.cuda(), blocksize=64, quant_type="nf4")
-    state.dtype = torch.float32
-    differing = ~torch.isclose(bitsandbytes.functional.dequantize_4bit(packed, state).cpu(), nf4.round_weights(weight))
-    assert differing.float().mean() < 1e-4
