@@ -122,3 +122,59 @@ def test_with_no_true_difference_from_the_best_baseline_helped_comes_up_in_at_mo
         words[decide.decide(by_row(tuned), rivals, ["exact_match"]).tuning] += 1
     print(words)
     assert words["helped"] <= 0.05 * 500 and words["unclear"] > 400
+
+
+def customers(chance, count, gain, metric="exact_match"):
+    """Two models' scores on about 200 rows. Each model suits some customers better, and customers differ in size."""
+    sizes = numpy.maximum(1, chance.poisson(chance.gamma(2, 100 / count, count)))
+    owners, sides = numpy.repeat(numpy.arange(count), sizes), []
+    labels = chance.integers(4, size=len(owners))
+    for accuracy in (0.7, 0.7 + gain):
+        right = chance.random(len(owners)) < chance.beta(4 * accuracy, 4 * (1 - accuracy), count)[owners]
+        rows = (
+            Row(float(hit), classes=(str(label), str(label + 1 - hit)), cluster=f"customer {owner}")
+            for hit, label, owner in zip(right, labels, owners, strict=True)
+        )
+        sides.append({metric: dict(enumerate(rows))})
+    return sides
+
+
+def unrelated(measures):
+    return {name: {key: row._replace(cluster="") for key, row in rows.items()} for name, rows in measures.items()}
+
+
+@pytest.mark.parametrize("count", [10, 40])
+def test_with_related_rows_a_false_gain_stays_rare_and_a_real_one_is_found(count):
+    chance = numpy.random.default_rng(0)
+    equal = [customers(chance, count, 0) for _ in range(400)]
+
+    def gains(pairs):
+        return numpy.mean([compare.compare(*pair)[0].finding == "better" for pair in pairs])
+
+    def coverage(models):
+        intervals = [compare.interval_of("exact_match", list(model["exact_match"].values())) for model in models]
+        return numpy.mean([low <= 0.7 <= high for low, high in intervals])
+
+    models = [model for pair in equal for model in pair]
+    covered, covered_by_row = coverage(models), coverage(map(unrelated, models))
+    false, row_by_row = gains(equal), gains([map(unrelated, pair) for pair in equal])
+    found = gains([customers(chance, count, 0.25) for _ in range(200)])
+    print(f"{count} customers: {false:.1%} false gains ({row_by_row:.1%} by row), and {found:.1%} of real ones found")
+    print(f"the interval covers the true score in {covered:.1%} ({covered_by_row:.1%} by row)")
+    assert false <= 0.04 < row_by_row and found > 0.5 and covered > 0.92 > covered_by_row
+
+
+@pytest.mark.parametrize("metric", ["exact_match", "macro_f1"])
+def test_a_change_in_one_customers_rows_is_no_gain_but_is_a_drop(metric):
+    def scores(wrong_customers):
+        hits = [(at // 20, at % 4, at // 20 not in wrong_customers) for at in range(200)]
+        rows = [
+            Row(float(hit), classes=(str(label), str(label if hit else 9)), cluster=str(owner))
+            for owner, label, hit in hits
+        ]
+        return {metric: dict(enumerate(rows))}
+
+    [gain], [drop] = compare.compare(scores({0}), scores(())), compare.compare(scores(()), scores({0}))
+    assert (gain.finding, drop.finding) == (None, "worse") and gain.interval[0] < 0 and gain.rows_needed > 200
+    assert compare.compare(scores(range(8)), scores(()))[0].finding == "better"
+    assert compare.compare(*map(unrelated, (scores({0}), scores(()))))[0].finding == "better"

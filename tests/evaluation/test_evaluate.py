@@ -11,13 +11,15 @@ from hypothesis import strategies as st
 from kit import planted, tiny
 
 import tunecast
+from tunecast.data.duplicates import duplicate_key_of
 from tunecast.data.encode import Example
 from tunecast.evaluation import compare
 from tunecast.evaluation.answers import Logprobs, Query
 from tunecast.evaluation.eval_set import EvalSet
 from tunecast.evaluation.evaluate import OutOfTime, evaluate
-from tunecast.evaluation.score import reads_of, score
+from tunecast.evaluation.score import Scores, reads_of, score
 from tunecast.evaluation.scorers import Scorer
+from tunecast.evaluation.task import Task
 from tunecast.store.artifacts import Store
 from tunecast.store.content import Content
 from tunecast.tokenizer.chat import Chat
@@ -122,6 +124,29 @@ def test_prompts_with_no_answer_keep_the_scores_that_there_was_time_for():
     queries = [Query(Example(prompt="", prompt_ids=[at]), [], 8, 8, top_k=20) for at in range(100)]
     found = evaluate(Scripted(chat, dict.fromkeys(range(100), [5, STOP]), budget=99), queries)
     assert sum(bool(each.logprobs.answer) for each in found) == 48
+
+
+def test_the_scores_of_one_customers_rows_count_as_related(tmp_path):
+    chat = Chat.load(tiny.write_tokenizer(tmp_path))
+    answer = {"prompt": "", "answer": "wait", "answer_ids": [*chat.encode("wait"), STOP]}
+    rows = [
+        Example(messages=[{"role": "user", "content": text}], prompt_ids=[at], **answer)
+        for at, (text, _) in enumerate(tiny.ROWS[:100])
+    ]
+    tiny.write_lines(tmp_path / "rows.jsonl", [row.model_dump() for row in rows])
+    written = {at: [*chat.encode("wait" if at < 70 else "no"), STOP] for at in range(100)}
+
+    def width(groups):
+        (tmp_path / "task.json").write_text(Task(held_out_groups=groups).model_dump_json())
+        tokenizer, held_out, task = (Content("", tmp_path / name) for name in ("", "rows.jsonl", "task.json"))
+        eval_set = EvalSet(tokenizer, held_out, 100, (STOP,), 128, task=task)
+        answers = evaluate(Scripted(chat, written), eval_set.queries(rows, chat))
+        scores = Scores.model_validate_json(score(eval_set, answers, [Scorer("exact_match")]).model_dump_json())
+        low, high = compare.interval_of("exact_match", list(scores.measures["exact_match"].values()))
+        assert scores.figures.exact_match == 0.7 and scores.figures.exact_match_interval == (low, high)
+        return high - low
+
+    assert width({duplicate_key_of(row, chat): str(at // 10) for at, row in enumerate(rows)}) > 3 * width({})
 
 
 @pytest.mark.promise

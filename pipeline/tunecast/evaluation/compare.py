@@ -3,7 +3,7 @@
 import collections
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tunecast import metrics
@@ -40,6 +40,8 @@ class Row(NamedTuple):
     lower_is_better: bool = False
     classes: Sequence[str] = ()
     """For a metric with its own `aggregate`: hashes of the expected answer and of the model's."""
+    cluster: str = ""
+    """Identifies related rows, such as one customer's, whose scores are not independent. Empty for unrelated rows."""
 
 
 Measures = Mapping[str, Mapping[str, Row]]
@@ -67,19 +69,54 @@ def value_of(metric: str, rows: Iterable[Row]) -> float:
 
 
 def interval_of(metric: str, rows: Sequence[Row]) -> tuple[float, float]:
-    """Return the 95% interval of a metric: Wilson's for right or wrong, and else a t interval or a bootstrap."""
+    """Return the 95% interval of a metric. It is wider if related rows tend to score alike."""
+    value, (low, high) = value_of(metric, rows), _interval_of_unrelated_rows(metric, rows)
+    margin = _margin_between_clusters(_value_on_subsets(metric, rows, rows), [row.cluster for row in rows])
+    low, high = min(low, value - margin), max(high, value + margin)
+    return (max(0, low), min(1, high)) if metrics.named(metric).is_share else (low, high)
+
+
+def _interval_of_unrelated_rows(metric: str, rows: Sequence[Row]) -> tuple[float, float]:
+    """Return Wilson's interval for right or wrong, and else a t interval or a bootstrap."""
     if aggregate := metrics.named(metric).aggregate:
         low, high, _ = _bootstrap_interval(
             aggregate, [row._replace(classes=(row.classes[0], "")) for row in rows], rows
         )
         # A bootstrap has no width when every row is right.
-        return (low, high) if low < high else interval_of("exact_match", rows)
+        return (low, high) if low < high else _interval_of_unrelated_rows("exact_match", rows)
     values = _weighted_values(rows, rows)
     if set(values) <= {0, 1} and not metrics.named(metric).has_unit:
         low, high = exact_match([bool(value) for value in values])["exact_match_interval"]
         return low, high
-    low, high, _ = _interval_of_mean([0] * len(values), values, False)
-    return (max(0, low), min(1, high)) if metrics.named(metric).is_share else (low, high)
+    return _interval_of_mean([0] * len(values), values, False)[:2]
+
+
+def _value_on_subsets(metric: str, rows: Sequence[Row], weight_rows: Sequence[Row]) -> Callable[[Any], float]:
+    """Return a function that gives the metric's value on the rows that a boolean mask selects."""
+    import numpy
+
+    if aggregate := metrics.named(metric).aggregate:
+        ids = _class_ids(rows)
+        return lambda mask: aggregate(*ids[:, mask])
+    values = numpy.array(_weighted_values(rows, weight_rows))
+    return lambda mask: float(values[mask].mean())
+
+
+def _margin_between_clusters(statistic: Callable[[Any], float], clusters: Sequence[str]) -> float:
+    """Return the half-width of a statistic's 95% interval if only the clusters are independent, or 0 without any.
+
+    It is a jackknife: the statistic is computed on a mask that leaves out each cluster in turn.
+    """
+    import numpy
+    from scipy import special
+
+    names, ids = numpy.unique(
+        [cluster or f"row {index}" for index, cluster in enumerate(clusters)], return_inverse=True
+    )
+    if not 1 < (count := len(names)) < len(clusters):
+        return 0
+    spread = numpy.std([statistic(ids != left_out) for left_out in range(count)])
+    return float(special.stdtrit(count - 1, 1 - ONE_SIDED) * math.sqrt(count - 1) * spread)
 
 
 def _class_ids(*models: Sequence[Row]) -> Any:
@@ -133,6 +170,14 @@ def _test_metric(metric: str, old: Sequence[Row], new: Sequence[Row], level: flo
         before, after = statistics.fmean(old_values), statistics.fmean(new_values)
         low, high, spread = _interval_of_mean(old_values, new_values, is_binary)
     change = after - before
+    # A gain has to hold across customers or documents. A drop in only a few of them is still worth reporting.
+    if (change > 0) != lower:
+        old_value, new_value = (_value_on_subsets(metric, rows, new) for rows in (old, new))
+        clusters = [new_row.cluster or old_row.cluster for old_row, new_row in zip(old, new, strict=True)]
+        margin = _margin_between_clusters(lambda mask: new_value(mask) - old_value(mask), clusters)
+        limit = 1 if is_binary or aggregate else math.inf
+        low, high = max(-limit, min(low, change - margin)), min(limit, max(high, change + margin))
+        spread = max(spread, margin / Z_95 * math.sqrt(count))
     is_rounding = metric in (LOSS, MARGIN) and abs(change) < ROUNDING
     finding: Literal["better", "worse"] | None = None
     excludes_zero = not (is_rounding or low <= 0 <= high)

@@ -12,7 +12,7 @@ from tunecast.data.encode import Example, prompt_texts
 from tunecast.data.thoughts import Thoughts
 from tunecast.evaluation import breakdown, general
 from tunecast.evaluation.answers import TOP, Answer, key_of
-from tunecast.evaluation.compare import LOSS, MARGIN, Row, mean, value_of
+from tunecast.evaluation.compare import LOSS, MARGIN, Row, interval_of, mean, value_of
 from tunecast.evaluation.eval_set import EvalSet, Reads
 from tunecast.evaluation.figures import RowScore, exact_match, figures, row_score
 from tunecast.evaluation.prompting import fair_reading
@@ -121,8 +121,14 @@ def score(
     }
     if eval_set.row_kind is RowKind.ANSWERS:
         measures[LOSS] = losses
+    clusters = {
+        row_id: task.held_out_groups.get(duplicate_key_of(example, chat), "") if task.held_out_groups else ""
+        for row_id, example, _ in all_rows
+    }
     scores.measures = {
-        name: {row_id: by_row[row_id] for row_id in by_row if row_id not in left_out}
+        name: {
+            row_id: row._replace(cluster=clusters[row_id]) for row_id, row in by_row.items() if row_id not in left_out
+        }
         for name, by_row in measures.items()
     }
     metric_names = [metric.name for metric in metrics]
@@ -132,6 +138,10 @@ def score(
         metrics={name: value for name, value in values.items() if eval_set.method or name in metric_names},
         **exact_match([answer.exact for *_, answer in kept]),
     )
+    if task.held_out_groups and scores.figures.exact_match_interval:
+        judged = [(row_id, answer.exact) for row_id, _, answer in kept if answer.exact is not None]
+        matches = [Row(float(exact), cluster=clusters[row_id]) for row_id, exact in judged]
+        scores.figures.exact_match_interval = interval_of("exact_match", matches)
     if kept_losses := [row for row_id, row in losses.items() if row_id not in left_out]:
         scores.figures.loss = mean(kept_losses)
     scores.figures.rows = len(kept_losses or kept)

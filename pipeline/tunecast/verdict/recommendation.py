@@ -70,8 +70,8 @@ def recommend(
         doubts += _doubts_about_level(file, metric.name, rows, paraphrased)
     if 0 < verdict.held_out_groups < MIN_GROUPS:
         doubts.append(
-            f"The held-out rows come from only {verdict.held_out_groups} groups, so the 95% interval understates the "
-            "uncertainty."
+            f"The held-out rows come from only {verdict.held_out_groups} groups, which is too few to show how it does "
+            "on a new one."
         )
     if (prompted := compared.get("prompted")) and prompted.rows < MIN_COMPARED_SHARE * len(rows):
         doubts.append(f"The original model with a few-shot prompt was scored on only {prompted.rows:,} of the rows.")

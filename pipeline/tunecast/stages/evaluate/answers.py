@@ -151,6 +151,7 @@ class Score(Stage[Facts]):
 
     kind = "scores"
     title = "Computing the metrics"
+    revision = 2
     light = True
 
     eval_set: EvalSet
